@@ -1,0 +1,11 @@
+/* Lines on standard error. GCD_LOG names the least severe level that shows: error, warning (the
+ * default), info or debug. */
+#pragma once
+
+#include "common/error.h"
+
+typedef enum { LOG_ERROR, LOG_WARNING, LOG_INFO, LOG_DEBUG } LogLevel;
+
+void log_line(LogLevel level, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Seconds on a clock that never goes back. */
+double log_clock(void);

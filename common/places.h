@@ -1,0 +1,36 @@
+/* Where things are on this machine. Clients and the daemon must come to the same answers, so both
+ * ask here. */
+#pragma once
+
+#include <limits.h>
+#include <sys/un.h>
+
+#include "common/error.h"
+
+typedef struct {
+    char nvrtc[PATH_MAX];          /* empty if there is none */
+    char nvrtc_builtins[PATH_MAX]; /* the library that NVRTC loads by name */
+    char nvrtc_version[16];        /* "13.0", or "none" */
+    char cache_dir[PATH_MAX];
+    char socket[PATH_MAX];
+} Places;
+
+/* What a caller knows better than the environment. Any field may be NULL. */
+typedef struct {
+    const char *socket, *cache_dir;
+    const char *nvrtc_dir; /* comes after GCD_NVRTC_DIR, before the usual places */
+} PlaceHints;
+
+/* Also makes the directory of the default socket. */
+bool places_find(Places *places, PlaceHints hints, Error *error);
+
+/* The directory of the program or library that this code is linked into. */
+bool places_own_dir(char dir[PATH_MAX]);
+/* Joins two parts with a slash. Returns false if the path is too long. */
+bool places_join(char path[PATH_MAX], const char *dir, const char *name);
+/* Makes a directory and its parents, for this user alone. */
+bool places_make_dir(const char *path, Error *error);
+
+/* Binds or connects a socket, at a path of any length. Returns -1 and sets errno on failure. */
+int places_bind(int socket, const char *path);
+int places_connect(int socket, const char *path);

@@ -1,0 +1,124 @@
+#include "common/plan.h"
+
+#include "common/dtype.h"
+#include "common/size.h"
+
+const char *plan_library_name(Gcd__Library__Op op) {
+    static const char *const names[] = {
+        [GCD__LIBRARY__OP__CONVOLUTION] = "convolution",
+        [GCD__LIBRARY__OP__ATTENTION_CUDNN] = "cudnn_attention",
+        [GCD__LIBRARY__OP__ATTENTION_FLASH] = "flash_attention",
+        [GCD__LIBRARY__OP__ATTENTION_EFFICIENT] = "efficient_attention",
+        [GCD__LIBRARY__OP__ATTENTION_CPU] = "cpu_attention",
+    };
+    return (size_t)op < COUNT_OF(names) ? names[op] : "unknown";
+}
+
+static void print_views(Text *text, const Plan *plan, View *const *views, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        text_separate(text, i);
+        text_add(text, "b%u ", views[i]->buffer);
+        size_print_type(text, plan->exprs, views[i]->type);
+    }
+}
+
+static void print_call(Text *text, const Plan *plan, View *const *operands, size_t n_operands,
+                       View *const *results, size_t n_results) {
+    text_put(text, "(");
+    print_views(text, plan, operands, n_operands);
+    text_put(text, n_results ? ") -> " : ")");
+    print_views(text, plan, results, n_results);
+}
+
+static void print_launch(Text *text, const Artifact *artifact, const Gcd__Launch *launch) {
+    text_add(text, "kernel    %u %s<<<", launch->kernel, artifact->kernels[launch->kernel]);
+    size_print(text, artifact->forward->exprs, launch->blocks);
+    text_add(text, ", %u>>>(", launch->threads);
+    for (size_t i = 0; i < launch->n_buffers; i++)
+        text_add(text, "%sb%u", i ? ", " : "", launch->buffers[i]);
+    for (size_t i = 0; i < launch->n_symbols; i++)
+        text_add(text, ", s%u", launch->symbols[i]);
+    text_put(text, ")");
+}
+
+static void print_step(Text *text, const Artifact *artifact, const Step *step) {
+    const Plan *plan = artifact->forward;
+    switch (step->kind_case) {
+    case GCD__STEP__KIND_ALLOCATE: {
+        const Gcd__Buffer *buffer = plan->buffers[step->allocate];
+        text_add(text, "allocate  b%u %s[", step->allocate, dtype_info((DType)buffer->dtype)->name);
+        size_print(text, plan->exprs, buffer->elements);
+        text_put(text, "]");
+        break;
+    }
+    case GCD__STEP__KIND_FREE: text_add(text, "free      b%u", step->free); break;
+    case GCD__STEP__KIND_LAUNCH: print_launch(text, artifact, step->launch); break;
+    case GCD__STEP__KIND_MATMUL: {
+        const Gcd__Matmul *matmul = step->matmul;
+        text_put(text, "matmul    ");
+        print_call(text, plan, (View *[]){matmul->a, matmul->b, matmul->bias}, matmul->bias ? 3 : 2,
+                   &matmul->out, 1);
+        break;
+    }
+    case GCD__STEP__KIND_LIBRARY: {
+        const Gcd__Library *call = step->library;
+        text_add(text, "library   %s", plan_library_name(call->op));
+        print_call(text, plan, call->operands, call->n_operands, call->results, call->n_results);
+        break;
+    }
+    case GCD__STEP__KIND_OPAQUE: {
+        const Gcd__Opaque *call = step->opaque;
+        text_add(text, "opaque    %s", call->op);
+        print_call(text, plan, call->operands, call->n_operands, call->results, call->n_results);
+        text_add(text, "  # %s", call->reason);
+        break;
+    }
+    default: text_put(text, "unknown");
+    }
+    text_put(text, "\n");
+}
+
+static void print_input(Text *text, const Plan *plan, size_t position) {
+    const Gcd__Parameter *parameter = plan->inputs[position];
+    text_add(text, "input     b%zu ", position);
+    if (parameter->input->kind_case == GCD__INPUT__KIND_TENSOR)
+        size_print_type(text, plan->exprs, parameter->input->tensor);
+    else
+        size_print(text, plan->exprs, parameter->input->scalar);
+    text_add(text, "%s%s\n", parameter->aligned ? " aligned" : "",
+             parameter->mutated ? " mutated" : "");
+}
+
+static void print_output(Text *text, const Plan *plan, const Gcd__Output *output) {
+    static const char *const kinds[] = {
+        [GCD__OUTPUT__KIND__INPUT] = "input",
+        [GCD__OUTPUT__KIND__VIEW_OF_INPUT] = "a view of input",
+        [GCD__OUTPUT__KIND__VIEW_OF_OUTPUT] = "a view of output",
+    };
+    text_put(text, "output    ");
+    if (output->kind == GCD__OUTPUT__KIND__SCALAR)
+        size_print(text, plan->exprs, output->scalar);
+    else
+        print_views(text, plan, &output->view, 1);
+    if ((size_t)output->kind < COUNT_OF(kinds) && kinds[output->kind])
+        text_add(text, "  # %s %u", kinds[output->kind], output->origin);
+    text_put(text, "\n");
+}
+
+void plan_print(Text *text, const Artifact *artifact) {
+    const Plan *plan = artifact->forward;
+    for (size_t i = 0; i < plan->n_inputs; i++)
+        print_input(text, plan, i);
+    for (size_t i = 0; i < plan->n_narrow_extents; i++) {
+        text_put(text, "require   ");
+        size_print(text, plan->exprs, plan->narrow_extents[i]);
+        text_add(text, " <= %d\n", NARROW_LIMIT);
+    }
+    for (size_t i = 0; i < plan->n_steps; i++)
+        print_step(text, artifact, plan->steps[i]);
+    for (size_t i = 0; i < plan->n_outputs; i++)
+        print_output(text, plan, plan->outputs[i]);
+    for (size_t i = 0; i < artifact->n_passes; i++)
+        text_add(text, "pass      %s: %u applications\n", artifact->passes[i]->name,
+                 artifact->passes[i]->applications);
+}

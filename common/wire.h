@@ -1,0 +1,52 @@
+/* The messages of proto/ under short names, and their way into and out of bytes. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/arena.h"
+#include "proto/artifact.pb-c.h"
+#include "proto/graph.pb-c.h"
+#include "proto/protocol.pb-c.h"
+
+enum {
+    PROTOCOL_VERSION = 1,
+    FRAME_HEADER = 4,
+    MAX_FRAME = 256 << 20,
+    ALIGNMENT = 16,         /* bytes; what Parameter.aligned promises */
+    NARROW_LIMIT = 1 << 30, /* the largest extent that kernels index in 32 bits */
+    MAX_PARAMETERS = 512,   /* of one kernel: 4 KiB */
+};
+
+typedef Gcd__Graph Graph;
+typedef Gcd__Symbol Symbol;
+typedef Gcd__SizeExpr SizeExpr;
+typedef Gcd__Type Type;
+typedef Gcd__Item Item;
+typedef Gcd__Arg Arg;
+typedef Gcd__Input Input;
+typedef Gcd__Call Call;
+typedef Gcd__Artifact Artifact;
+typedef Gcd__Plan Plan;
+typedef Gcd__Step Step;
+typedef Gcd__View View;
+typedef Gcd__Options Options;
+typedef Gcd__Request Request;
+typedef Gcd__Reply Reply;
+typedef ProtobufCBinaryData Bytes;
+
+/* MESSAGE(arena, graph) is an empty Gcd__Graph. */
+#define MESSAGE(arena, name) wire_new(arena, &gcd__##name##__descriptor)
+#define UNPACK(arena, name, bytes) wire_unpack(arena, &gcd__##name##__descriptor, bytes)
+/* Appends to a repeated field. */
+#define ADD(arena, message, field, item) APPEND(arena, (message)->field, (message)->n_##field, item)
+
+void *wire_new(Arena *arena, const ProtobufCMessageDescriptor *descriptor);
+/* Fails the arena if the bytes are not such a message. */
+void *wire_unpack(Arena *arena, const ProtobufCMessageDescriptor *descriptor, Bytes bytes);
+Bytes wire_pack(Arena *arena, const ProtobufCMessage *message);
+/* Fails the arena if the message, or one inside it, has a field that this build does not know. */
+void wire_require_known_fields(Arena *arena, const ProtobufCMessage *message);
+
+/* The message behind its length. */
+Bytes wire_frame(Arena *arena, const ProtobufCMessage *message);
+uint32_t wire_frame_length(const uint8_t header[FRAME_HEADER]);

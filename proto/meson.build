@@ -1,0 +1,13 @@
+protoc = find_program('protoc-c', 'protoc')
+proto_sources = []
+proto_headers = []
+foreach name : ['graph', 'artifact', 'protocol']
+  generated = custom_target(
+    input: name + '.proto',
+    output: [name + '.pb-c.c', name + '.pb-c.h'],
+    depend_files: 'graph.proto',
+    command: [protoc, '--proto_path=@CURRENT_SOURCE_DIR@', '--c_out=@OUTDIR@', '@INPUT@'],
+  )
+  proto_sources += generated
+  proto_headers += generated[1]
+endforeach
