@@ -1,0 +1,16 @@
+/* The compiler: a graph in, a plan and CUDA sources out. It knows nothing of sockets, the cache or
+ * NVRTC, keeps no state between calls, and fails the arena on any error. */
+#pragma once
+
+#include "common/text.h"
+#include "common/wire.h"
+
+typedef struct {
+    Artifact *artifact;
+    const char **sources; /* one for each of the artifact's kernels */
+} Compilation;
+
+/* The graph must have passed graph_validate(). `dump`, unless NULL, gets it after each stage. */
+Compilation compile(Arena *arena, const Graph *graph, const Options *options, Text *dump);
+/* The names of the ops that have a rule, one on each line. */
+void compiler_list_ops(Text *text);

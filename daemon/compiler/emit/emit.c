@@ -1,0 +1,329 @@
+/* Writes a kernel's statements: its coordinates, its stages, and last its signature. */
+#include <string.h>
+
+#include "daemon/compiler/emit/emitter.h"
+
+enum { MAX_NAME_PARTS = 4 };
+
+PRINTF_LIKE(2, 3) static void line(Emitter *e, const char *format, ...) {
+    e->depth -= format[0] == '}';
+    text_add(&e->text, "%*s", 4 * e->depth, "");
+    va_list args;
+    va_start(args, format);
+    text_add_list(&e->text, format, args);
+    va_end(args);
+    e->depth += e->text.data[e->text.length - 1] == '{';
+    text_put(&e->text, "\n");
+}
+
+static bool by_lane(const Scalar *scalar) {
+    return scalar->uses & USES_LANE;
+}
+
+static bool is_array(const Emitter *e, const Scalar *scalar) {
+    return *spell_subscripts(e, scalar, false);
+}
+
+static void open_lanes(Emitter *e) {
+    line(e, "UNROLLED for (int l = 0; l < %d; l++) {", e->schedule.lanes);
+}
+
+static void define(Emitter *e, const Scalar *scalar) {
+    const char *value = spell_definition(e, scalar);
+    if (is_array(e, scalar))
+        line(e, "%s = %s;", spell_use(e, scalar), value);
+    else
+        line(e, "const %s %s = %s;", spell_scalar_type(scalar), spell_name(e, scalar), value);
+}
+
+static void load_pack(Emitter *e, const Scalar *scalar) {
+    const Expr *first = emitter_pack_address(e, scalar->source, scalar->index, scalar->mask);
+    if (!first)
+        return;
+    const char *buffer = spell_buffer(e, scalar->source, false, true);
+    const char *address = spell_index(e, first),
+               *mask = scalar->mask ? spell_use(e, scalar->mask) : "true";
+    line(e, "const auto %s_pack = load_pack<%d>(%s, %s, %s);", spell_name(e, scalar),
+         e->schedule.lanes, buffer, address, mask);
+}
+
+/* Rows past the end are computed, so that every thread meets the barriers, but never stored. What
+ * all of a row's threads know is stored by the first. */
+static const char *store_guard(const Emitter *e, const Member *member) {
+    if (e->schedule.kind == SCHEDULE_POINTWISE)
+        return "";
+    if (!member->per_point)
+        return "if (live && t == 0) ";
+    return e->schedule.kind == SCHEDULE_SCAN ? "if (live && within) " : "if (live) ";
+}
+
+static const Expr *store_pack_address(const Emitter *e, const Member *member) {
+    return emitter_pack_address(e, member->node, member->address, NULL);
+}
+
+static bool stores_by_lane(const Member *member) {
+    return by_lane(member->value) || (member->address->uses & USES_LANE);
+}
+
+static size_t member_number(const Emitter *e, const Member *member) {
+    size_t number = 0;
+    while (e->body->members.at[number] != member)
+        number++;
+    return number;
+}
+
+static void store(Emitter *e, const Member *member) {
+    const char *value = spell_use(e, member->value);
+    if (store_pack_address(e, member)) {
+        line(e, "put(out%zu.at[l], %s);", member_number(e, member), value);
+        return;
+    }
+    const char *buffer = spell_buffer(e, member->node, true, false);
+    line(e, "%sput(%s[%s], %s);", store_guard(e, member), buffer, spell_index(e, member->address),
+         value);
+}
+
+static void emit_lanes(Emitter *e, const Stage *stage) {
+    bool any = stage->reductions.count;
+    EACH (scalar, stage->scalars)
+        any |= by_lane(scalar);
+    EACH (member, stage->stores)
+        any |= stores_by_lane(member);
+    if (!any)
+        return;
+    if (e->schedule.lanes > 1)
+        open_lanes(e);
+    EACH (scalar, stage->scalars)
+        if (by_lane(scalar))
+            define(e, scalar);
+    EACH (reduction, stage->reductions) {
+        const char *total = spell_use(e, reduction);
+        line(e, "%s = %s::of(%s, %s);", total, spell_combiner(reduction->op), total,
+             spell_use(e, reduction->operands[0]));
+    }
+    EACH (member, stage->stores)
+        if (stores_by_lane(member))
+            store(e, member);
+    if (e->schedule.lanes > 1)
+        line(e, "}");
+}
+
+static void emit_work(Emitter *e, const Stage *stage) {
+    EACH (scalar, stage->scalars) {
+        if (!by_lane(scalar))
+            define(e, scalar);
+        else if (scalar->kind == SCALAR_LOAD)
+            load_pack(e, scalar);
+    }
+    EACH (member, stage->stores)
+        if (store_pack_address(e, member))
+            line(e, "Pack<%s, %d> out%zu;", spell_stored_type(member->node->dtype),
+                 e->schedule.lanes, member_number(e, member));
+    emit_lanes(e, stage);
+    EACH (member, stage->stores) {
+        const Expr *first = store_pack_address(e, member);
+        if (first) {
+            const char *buffer = spell_buffer(e, member->node, true, true);
+            line(e, "%sstore_pack(%s, %s, out%zu);", store_guard(e, member), buffer,
+                 spell_index(e, first), member_number(e, member));
+        } else if (!stores_by_lane(member)) {
+            store(e, member);
+        }
+    }
+}
+
+static void open_walk(Emitter *e, const Stage *stage) {
+    const Schedule *s = &e->schedule;
+    const char *steps = spell_index(e, s->steps);
+    if (s->kind == SCHEDULE_SCAN) {
+        const Scalar *scan = stage->stores.at[0]->value;
+        line(e, "%s carry = %s;", spell_type(scan->dtype),
+             spell_number(e->p->arena, scan->dtype, op_identity(scan->op, scan->dtype)));
+        line(e, "for (index first = 0; first < %s; first += %d) {", steps, s->along);
+        line(e, "const bool within = first + t < %s;", steps);
+        line(e, "const index r = within ? first + t : first;");
+    } else if (s->chunks) {
+        line(e, "UNROLLED for (int c = 0; c < %d; c++) {", s->chunks);
+        line(e, "const index r = c * %d + t;", s->along);
+        if (!expr_is_multiple(s->steps, s->along))
+            line(e, "if (c == %d && r >= %s) break;", s->chunks - 1, steps);
+    } else {
+        line(e, "UNROLLED_BY_4 for (index r = t; r < %s; r += %d) {", steps, s->along);
+    }
+}
+
+static void for_each_lane(Emitter *e, const Scalar *scalar, const char *value) {
+    if (by_lane(scalar))
+        open_lanes(e);
+    line(e, "%s = %s;", spell_use(e, scalar), value);
+    if (by_lane(scalar))
+        line(e, "}");
+}
+
+static void declare(Emitter *e, const Scalar *scalar) {
+    line(e, "%s %s%s;", spell_scalar_type(scalar), spell_name(e, scalar),
+         spell_subscripts(e, scalar, true));
+}
+
+static void emit_stage(Emitter *e, const Stage *stage) {
+    const Schedule *s = &e->schedule;
+    Arena *arena = e->p->arena;
+    if (!stage->scalars.count && !stage->reductions.count && !stage->stores.count)
+        return;
+    EACH (scalar, stage->scalars)
+        if (is_array(e, scalar))
+            declare(e, scalar);
+    EACH (total, stage->reductions) {
+        declare(e, total);
+        for_each_lane(e, total,
+                      spell_number(arena, total->dtype, op_identity(total->op, total->dtype)));
+    }
+    if (stage->walks)
+        open_walk(e, stage);
+    emit_work(e, stage);
+    if (stage->walks)
+        line(e, "}");
+    EACH (total, stage->reductions)
+        for_each_lane(e, total,
+                      arena_format(arena, "reduce_threads<%s, %d, %d, %d>(%s)",
+                                   spell_combiner(total->op),
+                                   s->kind == SCHEDULE_COLUMN ? s->across : 1, s->along,
+                                   s->across * s->along, spell_use(e, total)));
+}
+
+static void emit_coordinates(Emitter *e) {
+    const Schedule *s = &e->schedule;
+    const char *rows = spell_index(e, s->rows);
+    if (s->kind == SCHEDULE_POINTWISE) {
+        line(e, "const index x = index(blockIdx.x) * %d + index(threadIdx.x);", s->across);
+        if (!expr_is_multiple(s->rows, s->across))
+            line(e, "if (x >= %s) return;", rows);
+        return;
+    }
+    bool column = s->kind == SCHEDULE_COLUMN;
+    int inner = column ? s->across : s->along;
+    line(e, "const index t = threadIdx.x %c %d;", column ? '/' : '%', inner);
+    line(e, "const index mine = index(blockIdx.x) * %d + index(threadIdx.x %c %d);", s->across,
+         column ? '%' : '/', inner);
+    if (expr_is_multiple(s->rows, s->across))
+        line(e, "const bool live = true;");
+    else
+        line(e, "const bool live = mine < %s;", rows);
+    line(e, "const index x = live ? mine : 0;");
+}
+
+/* Indices are 32 bits wide if every tensor that the kernel touches is small enough. Where that
+ * depends on a symbol, it becomes a launch condition. */
+static void bound_extent(Emitter *e, const Expr *extent) {
+    if (extent->max <= NARROW_LIMIT && extent->min >= -NARROW_LIMIT)
+        return;
+    if (extent->min > NARROW_LIMIT || e->p->job->options->wide_index)
+        e->wide = true;
+    else
+        PUSH(e->p->arena, e->kernel->narrow, extent);
+}
+
+static void choose_index_width(Emitter *e) {
+    bound_extent(e, expr_mul(e->body->rows, e->body->length));
+    EACH (node, e->body->visited)
+        bound_extent(e, ir_numel(e->p, node));
+    EACH (buffer, e->kernel->buffers)
+        bound_extent(e, dims_span(e->p->algebra, &buffer->node->sizes, &buffer->node->strides));
+    if (e->wide)
+        e->kernel->narrow.count = 0;
+}
+
+/* Such as "row_add_layer_norm": the schedule, and the first rules that did work in it. */
+static const char *make_name(const Emitter *e) {
+    Text name = text_new(e->p->arena);
+    text_put(&name, schedule_name(e->schedule.kind));
+    int parts = 0;
+    EACH (node, e->body->visited) {
+        OpClass class = ir_class(node);
+        const NodeFacts *facts = &e->body->f->of[node->id];
+        bool is_read = facts->stored && facts->group != e->group;
+        if (is_read || class == CLASS_VIEW || class == CLASS_SOURCE || parts == MAX_NAME_PARTS)
+            continue;
+        const char *part =
+            arena_format(name.arena, "_%s", node->origin + strspn(node->origin, "_"));
+        if (!strstr(name.data, part)) {
+            text_put(&name, part);
+            parts++;
+        }
+    }
+    return name.data;
+}
+
+static const char *assemble(Emitter *e) {
+    const Kernel *kernel = e->kernel;
+    Text text = text_new(e->p->arena);
+    text_add(&text, "KERNEL(%d) %s(", kernel->threads, kernel->name);
+    EACH (buffer, kernel->buffers)
+        text_add(&text, "%s\n    %s%s *__restrict__ %s", buffer_at ? "," : "",
+                 buffer->written ? "" : "const ", spell_stored_type(buffer->node->dtype),
+                 spell_buffer_name(e, buffer));
+    for (size_t i = 0; i < kernel->symbols.count; i++)
+        text_add(&text, ",\n    i64 n%zu", i);
+    text_add(&text, ") {\n    typedef %s index;\n%s}\nEXPORT(%s)\n", e->wide ? "i64" : "i32",
+             e->text.data, kernel->name);
+    return text.data;
+}
+
+static Emitter *prepare(const Fusion *f, const Group *group, bool vectorize) {
+    Program *p = f->p;
+    Emitter *e = NEW(p->arena, Emitter);
+    *e = (Emitter){p,
+                   group,
+                   schedule_choose(f, group, vectorize),
+                   .kernel = NEW(p->arena, Kernel),
+                   .text = text_new(p->arena),
+                   .depth = 1};
+    const Schedule *s = &e->schedule;
+    Body *body = e->body = body_new(f, group->anchor ? group->anchor : group->members.at[0]);
+    body->row = e->row = expr_variable(s->rows, 0);
+    body->step = e->step = expr_variable(s->steps, USES_STEP);
+    e->lane = expr_variable(ir_int(p, s->lanes), USES_LANE);
+    const Expr **widened = s->kind == SCHEDULE_ROW ? &body->step : &body->row;
+    *widened = expr_add(expr_times(*widened, s->lanes), e->lane);
+    body->lanes = s->lanes;
+    body->proven = true;
+    EACH (member, group->members)
+        if (!body_add(body, member))
+            JOB_BUG(p->job, "node %%%d no longer fits its kernel", member->id);
+    return e;
+}
+
+static bool has_packs(const Emitter *e) {
+    EACH (scalar, e->body->scalars)
+        if (scalar->kind == SCALAR_LOAD &&
+            emitter_pack_address(e, scalar->source, scalar->index, scalar->mask))
+            return true;
+    EACH (member, e->body->members)
+        if (e->body->f->of[member->node->id].escapes && store_pack_address(e, member))
+            return true;
+    return false;
+}
+
+Kernel *emit_kernel(const Fusion *f, const Group *group) {
+    bool stores = false;
+    EACH (member, group->members)
+        stores |= f->of[member->id].escapes && !expr_is(ir_numel(f->p, member), 0);
+    if (!stores)
+        return NULL;
+    /* Lanes that make no wide access would only spread a warp's narrow ones apart. */
+    Emitter *e = prepare(f, group, true);
+    if (e->schedule.lanes > 1 && !(has_packs(e) && job_applies(f->p->job, PASS_VECTORIZE)))
+        e = prepare(f, group, false);
+    emitter_plan_stages(e);
+    emit_coordinates(e);
+    for (int i = 0; i < e->stage_count; i++)
+        emit_stage(e, &e->stages[i]);
+    choose_index_width(e);
+
+    Kernel *kernel = e->kernel;
+    kernel->threads = e->schedule.across * e->schedule.along;
+    kernel->blocks = expr_ceil_div(e->schedule.rows, ir_int(f->p, e->schedule.across));
+    kernel->name = make_name(e);
+    kernel->source = assemble(e);
+    return kernel;
+}

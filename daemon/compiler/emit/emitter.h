@@ -1,0 +1,59 @@
+/* What the files of the emitter share.
+ *
+ * A kernel is a list of stages, two for each phase of its body: work that is done once for a row,
+ * then a walk along the row, which ends by combining that phase's reductions across the threads. A
+ * pointwise kernel is just the first. Within a stage, what all lanes share comes first, with the
+ * 16-byte loads; then one unrolled loop over the lanes; then the 16-byte stores. */
+#pragma once
+
+#include "daemon/compiler/emit/emit.h"
+
+typedef struct {
+    bool walks;
+    LIST(Scalar *) scalars;
+    LIST(Scalar *) reductions;
+    LIST(Member *) stores;
+} Stage;
+
+typedef struct {
+    const Stage *stage; /* the last that computes it */
+    bool kept;          /* a later stage uses it */
+    int number;         /* in its name; 0 until it has one */
+} Placement;
+
+typedef struct {
+    Program *p;
+    const Group *group;
+    Schedule schedule;
+    Body *body;
+    const Expr *row, *step, *lane; /* the variables x, r and l */
+    Stage *stages;
+    int stage_count;
+    Placement *placements; /* by scalar id */
+    Kernel *kernel;
+    Text text;
+    int depth, names;
+    bool wide; /* indices need 64 bits */
+} Emitter;
+
+/* stages.c */
+void emitter_plan_stages(Emitter *e);
+/* The address of lane 0, if the lanes make one aligned access; else NULL. */
+const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr *address,
+                                 const Scalar *mask);
+
+/* spell.c: each returns a piece of CUDA. */
+const char *spell_type(DType dtype);        /* in registers */
+const char *spell_stored_type(DType dtype); /* in memory */
+const char *spell_number(Arena *arena, DType dtype, Number number);
+const char *spell_combiner(Op op);
+const char *spell_index(Emitter *e, const Expr *index);
+const char *spell_buffer(Emitter *e, Node *node, bool written, bool packed);
+const char *spell_buffer_name(const Emitter *e, const KernelBuffer *buffer);
+const char *spell_scalar_type(const Scalar *scalar);
+const char *spell_name(Emitter *e, const Scalar *scalar);
+/* The subscripts of a scalar that outlives its stage: its extents, or those of its current element.
+ */
+const char *spell_subscripts(const Emitter *e, const Scalar *scalar, bool extents);
+const char *spell_use(Emitter *e, const Scalar *scalar);
+const char *spell_definition(Emitter *e, const Scalar *scalar);

@@ -1,0 +1,202 @@
+/* How types, numbers, indices and scalars are written in CUDA. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "daemon/compiler/emit/emitter.h"
+
+#define FORMAT(e, ...) arena_format((e)->p->arena, __VA_ARGS__)
+
+const char *spell_stored_type(DType dtype) {
+    return dtype == F32 ? "float" : dtype == F64 ? "double" : dtype_info(dtype)->name;
+}
+
+const char *spell_type(DType dtype) {
+    return spell_stored_type(dtype_widened(dtype));
+}
+
+const char *spell_scalar_type(const Scalar *scalar) {
+    return scalar->kind == SCALAR_ATOM ? "index" : spell_type(scalar->dtype);
+}
+
+const char *spell_combiner(Op op) {
+    return op == OP_ADD ? "Sum" : op == OP_MUL ? "Product" : op == OP_MAX ? "Maximum" : "Minimum";
+}
+
+const char *spell_number(Arena *arena, DType dtype, Number number) {
+    if (dtype == BOOL)
+        return number.integer ? "true" : "false";
+    if (!dtype_is_float(dtype) && number.integer == INT64_MIN)
+        return "(-9223372036854775807LL - 1)";
+    if (!dtype_is_float(dtype))
+        return arena_format(arena, "%s(%" PRId64 ")", spell_type(dtype), number.integer);
+    Text text = text_new(arena);
+    text_put(&text, signbit(number.real) ? "(-" : "");
+    if (isfinite(number.real)) {
+        text_add_real(&text, fabs(number.real));
+        text_put(&text, dtype == F64 ? "" : "f");
+    } else {
+        text_add(&text, "%s(%s)", spell_type(dtype),
+                 isnan(number.real) ? "NOT_A_NUMBER" : "INFINITE");
+    }
+    text_put(&text, signbit(number.real) ? ")" : "");
+    return text.data;
+}
+
+static const char *spell_symbol(Emitter *e, const Atom *atom) {
+    size_t position = 0;
+    while (position < e->kernel->symbols.count && e->kernel->symbols.at[position] != atom)
+        position++;
+    if (position == e->kernel->symbols.count)
+        PUSH(e->p->arena, e->kernel->symbols, atom);
+    return FORMAT(e, "n%zu", position);
+}
+
+static const char *spell_operation(Emitter *e, const Atom *atom, const char *type,
+                                   const char *(*spell)(Emitter *, const Expr *)) {
+    bool plain = atom->a->min >= 0 && atom->b->min > 0;
+    const char *function = atom->kind == ATOM_MIN   ? "minimum"
+                           : atom->kind == ATOM_MAX ? "maximum"
+                           : atom->kind == ATOM_DIV ? (plain ? "quotient" : "floor_quotient")
+                                                    : (plain ? "rest" : "floor_rest");
+    const char *a = spell(e, atom->a), *b = spell(e, atom->b);
+    return FORMAT(e, "%s<%s>(%s, %s)", function, type, a, b);
+}
+
+static const char *spell_size(Emitter *e, const Expr *size);
+
+static void print_size_atom(Text *text, const Atom *atom, void *e) {
+    text_put(text, atom->a ? spell_operation(e, atom, "i64", spell_size) : spell_symbol(e, atom));
+}
+
+static const char *spell_size(Emitter *e, const Expr *size) {
+    Text text = text_new(e->p->arena);
+    expr_print_with(&text, size, print_size_atom, e);
+    return text.data;
+}
+
+static void print_index_atom(Text *text, const Atom *atom, void *context) {
+    Emitter *e = context;
+    if (!(atom->uses & USES_VARIABLE))
+        text_add(text, "index(%s)",
+                 atom->a ? spell_operation(e, atom, "i64", spell_size) : spell_symbol(e, atom));
+    else if (atom == expr_atom(e->row) || atom == expr_atom(e->step) || atom == expr_atom(e->lane))
+        text_put(text, atom == expr_atom(e->row) ? "x" : atom == expr_atom(e->step) ? "r" : "l");
+    else
+        text_put(text, spell_use(e, body_atom(e->body, atom)));
+}
+
+const char *spell_index(Emitter *e, const Expr *index) {
+    if (!(index->uses & USES_SYMBOL) && (index->min < -INT32_MAX || index->max >= INT32_MAX))
+        e->wide = true;
+    Text text = text_new(e->p->arena);
+    expr_print_with(&text, index, print_index_atom, e);
+    return text.data;
+}
+
+static bool is_same_memory(const Node *a, const Node *b) {
+    bool inputs =
+        (a->op == OP_INPUT || a->op == OP_WRITE) && (b->op == OP_INPUT || b->op == OP_WRITE);
+    return inputs ? a->with.position == b->with.position : a == b;
+}
+
+const char *spell_buffer_name(const Emitter *e, const KernelBuffer *buffer) {
+    size_t position = 0;
+    while (e->kernel->buffers.at[position] != buffer)
+        position++;
+    return FORMAT(e, "p%zu", position);
+}
+
+const char *spell_buffer(Emitter *e, Node *node, bool written, bool packed) {
+    KernelBuffer *buffer = NULL;
+    EACH (known, e->kernel->buffers)
+        buffer = is_same_memory(known->node, node) ? known : buffer;
+    if (!buffer) {
+        buffer = NEW(e->p->arena, KernelBuffer);
+        buffer->node = node;
+        PUSH(e->p->arena, e->kernel->buffers, buffer);
+    }
+    buffer->written |= written;
+    buffer->packed |= packed;
+    return spell_buffer_name(e, buffer);
+}
+
+const char *spell_name(Emitter *e, const Scalar *scalar) {
+    int *number = &e->placements[scalar->id].number;
+    if (!*number)
+        *number = ++e->names;
+    return FORMAT(e, "%c%d", scalar->kind == SCALAR_ATOM ? 'i' : 'v', *number);
+}
+
+const char *spell_subscripts(const Emitter *e, const Scalar *scalar, bool extents) {
+    bool lasts = e->placements[scalar->id].kept || scalar->kind == SCALAR_REDUCE;
+    const char *chunk = extents ? FORMAT(e, "[%d]", e->schedule.chunks) : "[c]";
+    const char *lane = extents ? FORMAT(e, "[%d]", e->schedule.lanes) : "[l]";
+    return FORMAT(e, "%s%s", lasts && (scalar->uses & USES_STEP) ? chunk : "",
+                  lasts && (scalar->uses & USES_LANE) ? lane : "");
+}
+
+const char *spell_use(Emitter *e, const Scalar *scalar) {
+    if (scalar->kind == SCALAR_CONSTANT)
+        return spell_number(e->p->arena, scalar->dtype, scalar->constant);
+    return FORMAT(e, "%s%s", spell_name(e, scalar), spell_subscripts(e, scalar, false));
+}
+
+static const char *spell_cast(Emitter *e, const Scalar *scalar) {
+    DType from = scalar->operands[0]->dtype, to = scalar->dtype;
+    const char *x = spell_use(e, scalar->operands[0]);
+    if (to == F16 || to == BF16)
+        return FORMAT(e, "round_to_%s(%s)", dtype_info(to)->name, x);
+    if (to == dtype_widened(from))
+        return x;
+    /* PyTorch wraps a negative float into a u8, where CUDA would give 0. */
+    return FORMAT(e, "%s(%s)", spell_type(to),
+                  to == U8 && dtype_is_float(from) ? FORMAT(e, "i64(%s)", x) : x);
+}
+
+static const char *spell_formula(Emitter *e, const Scalar *scalar) {
+    const OpInfo *info = op_info(scalar->op);
+    DType dtype = scalar->operands[info->operands - 1]->dtype;
+    Text text = text_new(e->p->arena);
+    for (const char *c = dtype_is_float(dtype) ? info->float_code : info->integer_code; *c; c++) {
+        if (*c != '$')
+            text_add(&text, "%c", *c);
+        else if (*++c == 'T')
+            text_put(&text, spell_type(dtype));
+        else if (*c == 'f')
+            text_put(&text, dtype == F32 ? "f" : "");
+        else
+            text_put(&text, spell_use(e, scalar->operands[*c - 'a']));
+    }
+    return text.data;
+}
+
+static const char *masked(Emitter *e, const Scalar *scalar, const char *value) {
+    return scalar->mask ? FORMAT(e, "%s ? %s : 0", spell_use(e, scalar->mask), value) : value;
+}
+
+static const char *spell_load(Emitter *e, const Scalar *scalar) {
+    if (emitter_pack_address(e, scalar->source, scalar->index, scalar->mask))
+        return FORMAT(e, "unpack(%s_pack.at[l])", spell_name(e, scalar));
+    const char *buffer = spell_buffer(e, scalar->source, false, false);
+    return masked(e, scalar, FORMAT(e, "unpack(%s[%s])", buffer, spell_index(e, scalar->index)));
+}
+
+const char *spell_definition(Emitter *e, const Scalar *scalar) {
+    const Scalar *x = scalar->operands[0];
+    switch (scalar->kind) {
+    case SCALAR_ATOM:
+        return x ? FORMAT(e, "index(%s)", spell_use(e, x))
+                 : spell_operation(e, scalar->atom, "index", spell_index);
+    case SCALAR_INDEX: return spell_index(e, scalar->index);
+    case SCALAR_SIZE: return spell_size(e, scalar->index);
+    case SCALAR_TEST: return FORMAT(e, "%s >= 0", spell_index(e, scalar->index));
+    case SCALAR_LOAD: return spell_load(e, scalar);
+    case SCALAR_SCAN:
+        return FORMAT(e, "scan_warp<%s>(%s, carry)", spell_combiner(scalar->op), spell_use(e, x));
+    default: break;
+    }
+    if (scalar->op != OP_CHECK)
+        return scalar->op == OP_CAST ? spell_cast(e, scalar) : spell_formula(e, scalar);
+    const char *index = spell_use(e, x);
+    return masked(e, scalar, FORMAT(e, "check_index(%s, %s)", index, spell_size(e, scalar->index)));
+}

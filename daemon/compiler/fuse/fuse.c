@@ -1,0 +1,143 @@
+/* Puts the stored nodes into groups, in one walk. Groups run in the order in which they were made,
+ * so a node may join any group that is no earlier than those it reads from. It tries the last of
+ * those first, then recent groups that read what it reads. */
+#include "daemon/compiler/fuse/body.h"
+
+enum {
+    RECENT_GROUPS = 8,
+    MAX_MEMBERS = 48,
+    MAX_SCALARS = 2000,
+    MAX_BUFFERS = 192, /* a kernel's parameters must fit in 4 KiB */
+};
+
+bool group_is_kernel(const Group *group) {
+    return ir_class(group->members.at[0]) != CLASS_STEP;
+}
+
+static size_t count_buffers(const Fusion *f, const Group *group) {
+    size_t count = 0;
+    EACH (member, group->members)
+        count += 1 + f->of[member->id].reads.count;
+    return count;
+}
+
+static bool may_join(const Fusion *f, const Group *group, const Node *node) {
+    const Node *anchor = group->anchor;
+    if (!group_is_kernel(group) || group->members.count >= MAX_MEMBERS ||
+        group->body->scalars.count > MAX_SCALARS ||
+        count_buffers(f, group) + f->of[node->id].reads.count > MAX_BUFFERS)
+        return false;
+    if (node->op == OP_SCAN || (anchor && (anchor->op == OP_SCAN || node->op == OP_WRITE)))
+        return false;
+    return !anchor || !needs_rows(f->p, node) || reduces_rows(anchor) == reduces_rows(node);
+}
+
+static bool try_joining(Fusion *f, Group *group, Node *node) {
+    if (!may_join(f, group, node))
+        return false;
+    Body *body = group->body;
+    if (needs_rows(f->p, node) && !group->anchor) { /* the members move to the node's domain */
+        body = body_new(f, node);
+        EACH (member, group->members)
+            if (!body_add(body, member))
+                return false;
+    }
+    if (!body_add(body, node))
+        return false;
+    if (!job_applies(f->p->job, PASS_FUSE)) {
+        body->members.count--;
+        return false;
+    }
+    if (body != group->body)
+        group->anchor = node;
+    group->body = body;
+    return true;
+}
+
+static bool shares_a_read(const Fusion *f, const Group *group, const Node *node) {
+    EACH (member, group->members)
+        EACH (theirs, f->of[member->id].reads)
+            EACH (ours, f->of[node->id].reads)
+                if (theirs == ours)
+                    return true;
+    return false;
+}
+
+static Group *find_group(Fusion *f, Node *node, int earliest) {
+    if (earliest >= 0 && try_joining(f, f->groups.at[earliest], node))
+        return f->groups.at[earliest];
+    for (int i = (int)f->groups.count - 1, left = RECENT_GROUPS; i > earliest && left; i--, left--)
+        if (shares_a_read(f, f->groups.at[i], node) && try_joining(f, f->groups.at[i], node))
+            return f->groups.at[i];
+    return NULL;
+}
+
+static Group *new_group(Fusion *f, Node *node) {
+    Group *group = NEW(f->p->arena, Group);
+    group->position = (int)f->groups.count;
+    if (ir_class(node) != CLASS_STEP) {
+        group->anchor = needs_rows(f->p, node) ? node : NULL;
+        group->body = body_new(f, node);
+        if (!body_add(group->body, node))
+            JOB_BUG(f->p->job, "node %%%d does not fit a kernel of its own", node->id);
+    }
+    PUSH(f->p->arena, f->groups, group);
+    return group;
+}
+
+/* `last_reads` has, for each input, the position of the last group that reads it. */
+static void place(Fusion *f, Node *node, int *last_reads) {
+    NodeFacts *facts = &f->of[node->id];
+    int earliest = node->op == OP_WRITE ? last_reads[node->with.position] : -1;
+    EACH (read, facts->reads)
+        if (f->of[read->id].group && f->of[read->id].group->position > earliest)
+            earliest = f->of[read->id].group->position;
+    Group *group = ir_class(node) == CLASS_STEP ? NULL : find_group(f, node, earliest);
+    facts->group = group = group ? group : new_group(f, node);
+    facts->escapes |= node->op == OP_WRITE;
+    PUSH(f->p->arena, group->members, node);
+    EACH (read, facts->reads) {
+        f->of[read->id].escapes |= f->of[read->id].group != group;
+        if (read->op == OP_INPUT && last_reads[read->with.position] < group->position)
+            last_reads[read->with.position] = group->position;
+    }
+}
+
+void fuse(Fusion *f) {
+    int *last_reads = NEW_ARRAY(f->p->arena, int, f->p->job->graph->n_inputs);
+    EACH (node, f->p->nodes) {
+        if (ir_class(node) == CLASS_MEMORY)
+            f->of[node->id].group = node->count ? f->of[node->operands[0]->id].group : NULL;
+        else if (f->of[node->id].stored)
+            place(f, node, last_reads);
+    }
+}
+
+void fusion_verify(const Fusion *f) {
+    EACH (group, f->groups) {
+        EACH (member, group->members) {
+            EACH (read, f->of[member->id].reads) {
+                const NodeFacts *facts = &f->of[read->id];
+                if (!facts->stored || (facts->group && facts->group->position > group->position) ||
+                    (facts->group != group && !facts->escapes))
+                    JOB_BUG(f->p->job, "%%%d reads %%%d, which is not in memory by then",
+                            member->id, read->id);
+            }
+        }
+    }
+}
+
+void fusion_print(Text *text, const Fusion *f) {
+    EACH (group, f->groups) {
+        text_add(text, "%s %d\n", group_is_kernel(group) ? "kernel" : "step", group->position);
+        EACH (member, group->members) {
+            text_put(text, "  ");
+            ir_print_node(text, member);
+            text_put(text,
+                     f->of[member->id].escapes ? "  # reads" : "  # stays in registers; reads");
+            EACH (read, f->of[member->id].reads)
+                text_add(text, " %%%d", read->id);
+            text_put(text, "\n");
+        }
+    }
+}

@@ -1,0 +1,160 @@
+/* The compiler's one representation: a list of primitives in which operands come before their
+ * users. Nodes are pure values, except for opaque steps and writes, which keep their order. All the
+ * writes come last. Operands of a pointwise node have its sizes: broadcasts are views. */
+#pragma once
+
+#include "daemon/compiler/ir/dims.h"
+#include "daemon/compiler/ir/ops.h"
+#include "daemon/compiler/job.h"
+
+typedef struct Node Node;
+
+/* Selects elements of a source. Index 0 is at `start`; one step along dimension k is `step[k]`
+ * along the source's dimension `axis[k]`. A step of 0 is a broadcast, and has no axis. */
+typedef struct {
+    Dims start, step;
+    int axis[MAX_DIMS];
+} Map;
+
+/* Where a value would be found if `base` were stored. Views that strides cannot describe have no
+ * base. */
+typedef struct {
+    Node *base;
+    Dims strides;
+    const Expr *offset;
+} Place;
+
+typedef enum {
+    COPY_LAYOUT,  /* a step wants these strides; any memory will do */
+    COPY_OUTPUT,  /* the caller gets the buffer */
+    COPY_PRIVATE, /* it must be a real copy */
+} CopyPurpose;
+
+typedef struct {
+    const char *op, *reason;
+    LIST(const Expr *) scalars;
+    LIST(Node *) results;
+} OpaqueCall;
+
+/* Each op uses those that ops.h names for it, and leaves the others zero. There is no padding, so
+ * the bytes can be compared. */
+typedef struct {
+    Number constant;
+    const Expr *size;
+    const Map *map;
+    Gcd__Library *library; /* without its operands and results */
+    OpaqueCall *opaque;
+    int position;
+    Axes axes;
+    Op combiner;
+    CopyPurpose purpose;
+} Attributes;
+
+struct Node {
+    Op op;
+    DType dtype;
+    Dims sizes;
+    int count;
+    Node **operands;
+    Attributes with;
+
+    int id;             /* its position in the program */
+    int call;           /* the graph's call that it stems from */
+    const char *origin; /* the name of that call's rule */
+    Dims strides;       /* its layout if it is stored; given for inputs, copies and steps */
+    Place place;
+    Node *replacement; /* set by a rewrite */
+};
+
+typedef struct {
+    Gcd__Output__Kind kind;
+    int base;
+    Node *node; /* whose buffer it lies in, unless it is an input's or a scalar */
+    DType dtype;
+    Dims sizes, strides;
+    const Expr *offset, *scalar;
+} Export;
+
+typedef LIST(Node *) Nodes;
+
+typedef struct {
+    Job *job;
+    Arena *arena;
+    Algebra *algebra;
+    const Expr **symbols, **exprs; /* of the graph's tables */
+    Nodes nodes;
+    LIST(Export *) outputs;
+    Table maps;
+    int call; /* for the nodes that are made next, and likewise their origin */
+    const char *origin;
+} Program;
+
+/* program.c */
+
+Program *ir_program(Job *job);
+/* A size of the graph. */
+const Expr *ir_size_of(const Program *p, int64_t size);
+const Expr *ir_int(const Program *p, int64_t value);
+const Expr *ir_numel(const Program *p, const Node *node);
+OpClass ir_class(const Node *node);
+bool ir_has_effect(const Node *node);
+/* Copies the node and its operands' array to the end of the program. */
+Node *ir_add(Program *p, Node node);
+/* Calls `rewrite` on each node in turn, once its operands are rewritten. It returns the node, an
+ * earlier or a new node to stand for it, or NULL to drop it. */
+typedef Node *Rewrite(Program *p, Node *node, void *context);
+void ir_rewrite(Program *p, Rewrite *rewrite, void *context);
+
+/* build.c: these return an existing node where the op would do nothing. Sizes that do not fit are
+ * an ERROR_INVALID. */
+
+Node *ir_constant(Program *p, DType dtype, Dims sizes, Number value);
+/* A constant with the dtype and sizes of another node. */
+Node *ir_like(Program *p, const Node *other, double value);
+Node *ir_size(Program *p, const Expr *size);
+Node *ir_iota(Program *p, Dims sizes, int dim);
+Node *ir_cast(Program *p, Node *x, DType dtype);
+/* Broadcasts the operands, whose dtypes must already agree. Unused ones are NULL. */
+Node *ir_pointwise(Program *p, Op op, Node *a, Node *b, Node *c);
+Node *ir_check(Program *p, Node *index, const Expr *size);
+Node *ir_gather(Program *p, Node *source, Dims sizes, Node **indices);
+Node *ir_reduce(Program *p, Op combiner, Node *x, Axes axes);
+Node *ir_scan(Program *p, Op combiner, Node *x, int dim);
+Node *ir_copy(Program *p, Node *x, Dims strides, CopyPurpose purpose);
+/* The value in memory at these strides, which may be 0. */
+Node *ir_pin(Program *p, Node *x, Dims strides);
+Dims ir_broadcast_sizes(const Program *p, const Dims *a, const Dims *b);
+
+/* views.c */
+
+Map map_identity(const Program *p, int rank);
+Dims map_apply(const Map *map, const Dims *index);
+/* The map of a view of a view. */
+Map map_compose(const Map *outer, const Map *inner);
+/* Whether no element is selected twice, as far as can be told from the axes alone. */
+bool map_is_injective(const Map *map, const Dims *sizes);
+
+Node *ir_reshape(Program *p, Node *x, Dims sizes);
+Node *ir_view(Program *p, Node *x, Dims sizes, Map map);
+/* Dimension k of the result is dimension order[k] of x. */
+Node *ir_permute(Program *p, Node *x, Order order);
+Node *ir_transpose(Program *p, Node *x, int a, int b);
+Node *ir_expand(Program *p, Node *x, Dims sizes);
+Node *ir_slice(Program *p, Node *x, int dim, const Expr *start, const Expr *count,
+               const Expr *step);
+/* Drops dimensions of size 1. */
+Node *ir_squeeze(Program *p, Node *x, Axes axes);
+Node *ir_unsqueeze(Program *p, Node *x, int dim);
+Node *ir_update(Program *p, Node *x, Node *piece, Map map);
+/* A tensor of `sizes` that has x at `start`, and `fill` around it. */
+Node *ir_pad(Program *p, Node *x, Dims sizes, Dims start, Number fill);
+/* The same kind of view as `view`, of another node. */
+Node *ir_review(Program *p, const Node *view, Node *x);
+
+/* place.c, print.c, verify.c */
+
+void ir_place(Program *p, Node *node);
+Order ir_order(const Node *node);
+void ir_print_node(Text *text, const Node *node);
+void ir_print(Text *text, const Program *p);
+void ir_verify(const Program *p);

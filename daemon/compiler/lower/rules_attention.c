@@ -1,0 +1,102 @@
+/* Attention. A graph that names one of PyTorch's fused kernels gets that kernel from the host. The
+ * general op, and any of them without a host, becomes two products and a softmax. */
+#include <math.h>
+
+#include "daemon/compiler/lower/rule.h"
+
+enum { GENERAL = GCD__LIBRARY__OP__ATTENTION_CPU + 1, ABSENT = 99 };
+
+/* Where each overload has its arguments after query, key and value. */
+typedef struct {
+    int mask, dropout, causal, scale;
+} Signature;
+
+static const Signature signatures[] = {
+    [GCD__LIBRARY__OP__ATTENTION_CUDNN] = {3, 5, 6, 8},
+    [GCD__LIBRARY__OP__ATTENTION_FLASH] = {ABSENT, 3, 4, 6},
+    [GCD__LIBRARY__OP__ATTENTION_EFFICIENT] = {3, 5, 6, 7},
+    [GCD__LIBRARY__OP__ATTENTION_CPU] = {5, 3, 4, 6},
+    [GENERAL] = {3, 4, 5, 6},
+};
+
+static Node *library_attention(Site *s, Signature at, Layout result) {
+    Arena *arena = s->p->arena;
+    Gcd__Library *library = MESSAGE(arena, library);
+    library->op = (Gcd__Library__Op)s->rule->variant;
+    ADD(arena, library, integers, arg_bool(s, at.causal, false));
+    if (!arg_is_none(s, at.scale))
+        ADD(arena, library, reals, arg_real(s, at.scale, 0));
+    bool masked = !arg_is_none(s, at.mask);
+    Node *operands[] = {arg_pinned(s, 0), arg_pinned(s, 1), arg_pinned(s, 2),
+                        masked ? arg_pinned(s, at.mask) : NULL};
+    return ir_add(s->p, (Node){OP_LIBRARY,
+                               result.dtype,
+                               result.sizes,
+                               3 + masked,
+                               operands,
+                               {.library = library},
+                               .strides = result.strides});
+}
+
+/* Repeats each head of a key or value for the query heads that share it. */
+static Node *share_heads(Site *s, Node *x, const Node *query) {
+    int dim = x->sizes.rank - 3;
+    if (dim < 0 || x->sizes.rank != query->sizes.rank || expr_is(query->sizes.at[dim], 1))
+        return x;
+    Dims spread = x->sizes, joined = x->sizes;
+    joined.at[dim] = query->sizes.at[dim];
+    dims_insert(&spread, dim + 1, expr_div(joined.at[dim], x->sizes.at[dim]));
+    return ir_reshape(s->p, ir_expand(s->p, ir_unsqueeze(s->p, x, dim + 1), spread), joined);
+}
+
+static Node *spelled_out_attention(Site *s, Signature at) {
+    Program *p = s->p;
+    Node *query = arg_float(s, 0), *mask = arg_optional(s, at.mask);
+    Node *key = share_heads(s, arg_float(s, 1), query);
+    Node *value = share_heads(s, arg_float(s, 2), query);
+    if (query->sizes.rank < 2 || key->sizes.rank < 2 || value->sizes.rank < 2)
+        INVALID(s, "query, key and value need at least two dimensions");
+    Node *scale = arg_is_none(s, at.scale)
+                      ? op1(s, OP_RSQRT, formula_count(s, query, 1u << (query->sizes.rank - 1)))
+                      : arg_as(s, at.scale, query->dtype);
+    key = ir_transpose(p, key, key->sizes.rank - 2, key->sizes.rank - 1);
+    Node *scores = op2(s, OP_MUL, formula_product(s, query, key, NULL), scale);
+    int last = scores->sizes.rank - 1;
+    if (arg_bool(s, at.causal, false)) {
+        Node *seen =
+            op2(s, OP_LE, ir_iota(p, scores->sizes, last), ir_iota(p, scores->sizes, last - 1));
+        scores = where(s, seen, scores, like(s, scores, -INFINITY));
+    }
+    if (mask && mask->dtype == BOOL)
+        mask = where(s, mask, like(s, scores, 0), like(s, scores, -INFINITY));
+    if (mask)
+        scores = op2(s, OP_ADD, scores, cast(s, mask, scores->dtype));
+    Node *weights = formula_softmax(s, scores, scores->sizes.rank - 1, true);
+    return cast(s, formula_product(s, weights, value, NULL), arg_tensor(s, 0)->dtype);
+}
+
+static Node *attention(Site *s) {
+    Signature at = signatures[s->rule->variant];
+    if (arg_real(s, at.dropout, 0) != 0)
+        UNSUPPORTED(s, "it draws random numbers");
+    Layout stated;
+    if (s->rule->variant != GENERAL && s->p->job->options->hosted && site_stated(s, &stated))
+        return library_attention(s, at, stated);
+    /* This kernel alone aligns a causal mask with the last key, not the first. */
+    if (s->rule->variant == GCD__LIBRARY__OP__ATTENTION_FLASH && arg_bool(s, at.causal, false))
+        UNSUPPORTED(s, "causal flash attention needs PyTorch");
+    return spelled_out_attention(s, at);
+}
+
+const Rule attention_rules[] = {
+    {"scaled_dot_product_attention", 8, attention, .variant = GENERAL},
+    {"_scaled_dot_product_cudnn_attention", 9, attention,
+     .variant = GCD__LIBRARY__OP__ATTENTION_CUDNN},
+    {"_scaled_dot_product_flash_attention", 7, attention,
+     .variant = GCD__LIBRARY__OP__ATTENTION_FLASH},
+    {"_scaled_dot_product_efficient_attention", 8, attention,
+     .variant = GCD__LIBRARY__OP__ATTENTION_EFFICIENT},
+    {"_scaled_dot_product_flash_attention_for_cpu", 7, attention,
+     .variant = GCD__LIBRARY__OP__ATTENTION_CPU},
+    {0},
+};

@@ -1,0 +1,152 @@
+/* Replaces nodes by simpler ones that give the same bits for every input, NaN payloads aside.
+ *
+ * So for floats x + 0 stays (it changes -0.0), as do x * 0, x - x and x / x (NaN, infinity), and
+ * nothing is reassociated. Library functions such as exp are not folded, since the host's round
+ * differently from the device's; nor is integer division, which could trap here. */
+#include <math.h>
+
+#include "daemon/compiler/passes/passes.h"
+
+static bool cast_number(DType from, DType to, Number x, Number *result) {
+    const DTypeInfo *info = dtype_info(to);
+    if (dtype_is_float(from)) {
+        if (info->kind == KIND_INTEGER &&
+            !(x.real >= (double)info->min && x.real < (double)info->max))
+            return false;
+        *result = number_of(to, x.real);
+    } else if (dtype_is_float(to)) {
+        result->real = to == F64 ? (double)x.integer : (float)x.integer;
+    } else {
+        result->integer = dtype_wrap(to, x.integer);
+    }
+    return true;
+}
+
+/* Rounding a float64 result gives the correctly rounded float32 one for these operations. */
+static bool compute_real(Op op, double a, double b, double *result) {
+    switch (op) {
+    case OP_ADD: *result = a + b; return true;
+    case OP_SUB: *result = a - b; return true;
+    case OP_MUL: *result = a * b; return true;
+    case OP_DIV: *result = a / b; return true;
+    case OP_NEG: *result = -a; return true;
+    case OP_EQ: *result = a == b; return true;
+    case OP_NE: *result = a != b; return true;
+    case OP_LT: *result = a < b; return true;
+    case OP_LE: *result = a <= b; return true;
+    default: return false;
+    }
+}
+
+static bool compute_integer(Op op, int64_t a, int64_t b, uint64_t *result) {
+    switch (op) {
+    case OP_ADD: *result = (uint64_t)a + (uint64_t)b; return true;
+    case OP_SUB: *result = (uint64_t)a - (uint64_t)b; return true;
+    case OP_MUL: *result = (uint64_t)a * (uint64_t)b; return true;
+    case OP_AND: *result = (uint64_t)(a & b); return true;
+    case OP_OR: *result = (uint64_t)(a | b); return true;
+    case OP_XOR: *result = (uint64_t)(a ^ b); return true;
+    case OP_EQ: *result = a == b; return true;
+    case OP_NE: *result = a != b; return true;
+    case OP_LT: *result = a < b; return true;
+    case OP_LE: *result = a <= b; return true;
+    default: return false;
+    }
+}
+
+static Node *fold_constants(Program *p, const Node *node) {
+    for (int i = 0; i < node->count; i++)
+        if (node->operands[i]->op != OP_CONSTANT)
+            return NULL;
+    DType from = node->operands[0]->dtype;
+    Number a = node->operands[0]->with.constant, result;
+    Number b = node->operands[node->count - 1]->with.constant;
+    double real;
+    uint64_t bits;
+    if (node->op == OP_CAST) {
+        if (!cast_number(from, node->dtype, a, &result))
+            return NULL;
+    } else if (dtype_is_float(from) && compute_real(node->op, a.real, b.real, &real)) {
+        result = number_of(node->dtype, real);
+    } else if (!dtype_is_float(from) && compute_integer(node->op, a.integer, b.integer, &bits)) {
+        result.integer = dtype_wrap(node->dtype, (int64_t)bits);
+    } else {
+        return NULL;
+    }
+    return ir_constant(p, node->dtype, node->sizes, result);
+}
+
+/* Whether `x op operand` is x. */
+static bool is_neutral(Op op, const Node *operand) {
+    Number value = operand->with.constant;
+    if (operand->op != OP_CONSTANT)
+        return false;
+    if (dtype_is_float(operand->dtype))
+        return op == OP_MUL || op == OP_DIV ? value.real == 1
+               : op == OP_ADD || op == OP_SUB
+                   ? value.real == 0 && !signbit(value.real) == (op == OP_SUB)
+                   : false;
+    if (op == OP_MUL || op == OP_DIV || op == OP_AND)
+        return value.integer == (op == OP_AND ? dtype_wrap(operand->dtype, -1) : 1);
+    return value.integer == 0 && (op == OP_ADD || op == OP_SUB || op == OP_OR || op == OP_XOR);
+}
+
+/* Whether casting loses nothing. */
+static bool holds(DType wide, DType narrow) {
+    const DTypeInfo *w = dtype_info(wide), *n = dtype_info(narrow);
+    if (narrow == BOOL || w->kind != n->kind)
+        return narrow == BOOL;
+    return w->bytes > n->bytes;
+}
+
+static Node *fold_pointwise(Program *p, const Node *node) {
+    Node *a = node->operands[0], *b = node->operands[node->count - 1];
+    if (node->op == OP_WHERE && a->op == OP_CONSTANT)
+        return node->operands[a->with.constant.integer ? 1 : 2];
+    if (node->op == OP_CAST && a->op == OP_CAST && a->operands[0]->dtype == node->dtype &&
+        holds(a->dtype, node->dtype))
+        return a->operands[0];
+    if (node->count == 2 && is_neutral(node->op, b))
+        return a;
+    if (node->count == 2 && node->op != OP_SUB && node->op != OP_DIV && is_neutral(node->op, a))
+        return b;
+    return fold_constants(p, node);
+}
+
+static Node *fold_view(Program *p, const Node *node) {
+    Node *source = node->operands[0];
+    if (source->op == OP_CONSTANT)
+        return ir_constant(p, node->dtype, node->sizes, source->with.constant);
+    if (source->op != node->op)
+        return NULL;
+    if (node->op == OP_RESHAPE)
+        return ir_reshape(p, source->operands[0], node->sizes);
+    return ir_view(p, source->operands[0], node->sizes,
+                   map_compose(node->with.map, source->with.map));
+}
+
+static Node *simplify(Program *p, const Node *node) {
+    OpClass class = ir_class(node);
+    if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE ||
+        node->op == OP_OPAQUE)
+        return NULL;
+    if (expr_is(ir_numel(p, node), 0))
+        return ir_like(p, node, 0);
+    if (node->op == OP_REDUCE && expr_is(ir_numel(p, node->operands[0]), 0))
+        return ir_constant(p, node->dtype, node->sizes,
+                           op_identity(node->with.combiner, node->dtype));
+    return class == CLASS_POINTWISE ? fold_pointwise(p, node)
+           : class == CLASS_VIEW    ? fold_view(p, node)
+                                    : NULL;
+}
+
+static Node *fold_node(Program *p, Node *node, void *context) {
+    (void)context;
+    for (Node *simpler; (simpler = simplify(p, node)) && job_applies(p->job, PASS_FOLD);)
+        node = simpler;
+    return node;
+}
+
+void fold(Program *p) {
+    ir_rewrite(p, fold_node, NULL);
+}

@@ -1,0 +1,59 @@
+// What prelude.cuh needs from a GPU. emu.cuh gives the same on a CPU.
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define EXPORT(kernel)
+#define DEVICE __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+#define UNROLLED_BY_4 _Pragma("unroll 4")
+
+DEVICE float float_from_bits(unsigned bits) {
+    return __uint_as_float(bits);
+}
+
+DEVICE unsigned bits_of_float(float x) {
+    return __float_as_uint(x);
+}
+
+// The upper half of the pair is the result, so it is already a float.
+DEVICE float round_to_bf16(float x) {
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+    return __uint_as_float(pair);
+}
+
+DEVICE unsigned short f16_bits(float x) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+
+DEVICE float f16_value(unsigned short bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+
+DEVICE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+DEVICE float min_or_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+// The value that thread `source` of this warp passes. All 32 must call it.
+template <class T>
+DEVICE T shuffle(T value, int source) {
+    return T(__shfl_sync(0xffffffffu, value, source));
+}
+
+DEVICE void barrier() {
+    __syncthreads();
+}
+
+// As in eager, this surfaces as a device-side assertion.
+DEVICE void fail_index() {
+    __assertfail("index out of bounds", "gcd", 0, "a gcd kernel", 1);
+}

@@ -1,0 +1,15 @@
+/* Between a kernel built for the emulator and libgcd, which runs it. */
+#pragma once
+
+#define EMU_ENTRY "gcd_emu_thread"
+
+/* libgcd keeps `thread` up to date as it switches between a block's threads. */
+typedef struct EmuBlock {
+    struct {
+        unsigned x;
+    } block, thread;
+    void **parameters;
+    void (*barrier)(struct EmuBlock *self);
+    unsigned long long (*shuffle)(struct EmuBlock *self, unsigned long long value, int source);
+    const char *failure;
+} EmuBlock;

@@ -1,0 +1,152 @@
+// Types, memory accesses and arithmetic for generated kernels. It follows cuda.cuh or emu.cuh.
+
+typedef unsigned char u8;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define INFINITE float_from_bits(0x7f800000u)
+#define NOT_A_NUMBER float_from_bits(0x7fc00000u)
+
+// The 16-bit floats exist only in memory. In registers they are floats that were rounded to them.
+struct f16 {
+    unsigned short bits;
+};
+
+struct bf16 {
+    unsigned short bits;
+};
+
+DEVICE float round_to_f16(float x) {
+    return f16_value(f16_bits(x));
+}
+
+template <class T>
+DEVICE T unpack(T x) {
+    return x;
+}
+
+DEVICE float unpack(f16 x) {
+    return f16_value(x.bits);
+}
+
+DEVICE float unpack(bf16 x) {
+    return float_from_bits(unsigned(x.bits) << 16);
+}
+
+template <class T>
+DEVICE void put(T &place, T x) {
+    place = x;
+}
+
+DEVICE void put(f16 &place, float x) {
+    place.bits = f16_bits(x);
+}
+
+DEVICE void put(bf16 &place, float x) {
+    place.bits = (unsigned short)(bits_of_float(x) >> 16);
+}
+
+// Neighbouring elements that move in as few accesses as 16 bytes at a time allow.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+    T at[N];
+};
+
+template <int N, class T, class Index>
+DEVICE Pack<T, N> load_pack(const T *tensor, Index first, bool wanted) {
+    Pack<T, N> pack = {};
+    if (wanted)
+        pack = *reinterpret_cast<const Pack<T, N> *>(tensor + first);
+    return pack;
+}
+
+template <int N, class T, class Index>
+DEVICE void store_pack(T *tensor, Index first, const Pack<T, N> &pack) {
+    *reinterpret_cast<Pack<T, N> *>(tensor + first) = pack;
+}
+
+// A NaN wins.
+template <class T>
+DEVICE T maximum(T a, T b) {
+    return a != a || a > b ? a : b;
+}
+
+template <class T>
+DEVICE T minimum(T a, T b) {
+    return a != a || a < b ? a : b;
+}
+
+template <>
+DEVICE float maximum(float a, float b) {
+    return max_or_nan(a, b);
+}
+
+template <>
+DEVICE float minimum(float a, float b) {
+    return min_or_nan(a, b);
+}
+
+// Integer arithmetic that never traps. Division by zero gives 0.
+
+template <class T>
+DEVICE T divide(T a, T b) {
+    return b == 0 ? T(0) : i64(b) == -1 ? T(0 - u64(a)) : T(a / b);
+}
+
+template <class T>
+DEVICE T modulo(T a, T b) {
+    return b == 0 || i64(b) == -1 ? T(0) : T(a % b);
+}
+
+template <class T>
+DEVICE T power(T base, T exponent) {
+    if (i64(exponent) < 0)
+        return base == 1 || i64(base) == -1 ? (exponent & 1 ? base : T(1)) : T(0);
+    u64 result = 1;
+    for (u64 square = u64(base), left = u64(exponent); left; left >>= 1, square *= square)
+        result *= left & 1 ? square : 1;
+    return T(result);
+}
+
+template <class T>
+DEVICE T shift_left(T a, T count) {
+    return u64(count) < 8 * sizeof(T) ? T(u64(a) << count) : T(0);
+}
+
+template <class T>
+DEVICE T shift_right(T a, T count) {
+    return T(i64(a) >> (u64(count) < 8 * sizeof(T) ? int(count) : 63));
+}
+
+// Index arithmetic. The first two need a >= 0 and b > 0, and are cheaper for it.
+
+template <class T>
+DEVICE T quotient(T a, T b) {
+    return sizeof(T) == 4 ? T(unsigned(a) / unsigned(b)) : T(u64(a) / u64(b));
+}
+
+template <class T>
+DEVICE T rest(T a, T b) {
+    return sizeof(T) == 4 ? T(unsigned(a) % unsigned(b)) : T(u64(a) % u64(b));
+}
+
+template <class T>
+DEVICE T floor_rest(T a, T b) {
+    const T r = modulo(a, b);
+    return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+
+template <class T>
+DEVICE T floor_quotient(T a, T b) {
+    return divide(a, b) - (floor_rest(a, b) != modulo(a, b));
+}
+
+DEVICE i64 check_index(i64 position, i64 size) {
+    if (u64(position) < u64(size))
+        return position;
+    fail_index();
+    return 0;
+}

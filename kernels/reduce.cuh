@@ -1,0 +1,69 @@
+// Combining values across the threads of a block.
+
+struct Sum {
+    template <class T>
+    static DEVICE T of(T a, T b) {
+        return T(u64(a) + u64(b));
+    }
+    static DEVICE float of(float a, float b) { return a + b; }
+    static DEVICE double of(double a, double b) { return a + b; }
+};
+
+struct Product {
+    template <class T>
+    static DEVICE T of(T a, T b) {
+        return T(u64(a) * u64(b));
+    }
+    static DEVICE float of(float a, float b) { return a * b; }
+    static DEVICE double of(double a, double b) { return a * b; }
+};
+
+struct Maximum {
+    template <class T>
+    static DEVICE T of(T a, T b) {
+        return maximum(a, b);
+    }
+};
+
+struct Minimum {
+    template <class T>
+    static DEVICE T of(T a, T b) {
+        return minimum(a, b);
+    }
+};
+
+// Combines each team of COUNT threads that lie STRIDE apart, and gives all of them the same bits.
+// All three numbers are powers of two, and every thread of the block must call it.
+template <class Combiner, int STRIDE, int COUNT, int THREADS, class T>
+DEVICE T reduce_threads(T value) {
+    constexpr int SPAN = STRIDE * COUNT, APART = STRIDE > 32 ? STRIDE : 32;
+    const int thread = threadIdx.x;
+    UNROLLED for (int distance = STRIDE; distance < SPAN && distance < 32; distance *= 2) {
+        value = Combiner::of(value, shuffle(value, thread % 32 ^ distance));
+    }
+    if constexpr (SPAN > APART) {
+        __shared__ T partial[THREADS];
+        partial[thread] = value;
+        barrier();
+        const int first = thread / SPAN * SPAN + thread % APART;
+        value = partial[first];
+        UNROLLED for (int other = APART; other < SPAN; other += APART) {
+            value = Combiner::of(value, partial[first + other]);
+        }
+        barrier();
+    }
+    return value;
+}
+
+// The running result over a warp's values, after `carry`, which then takes in all of them.
+template <class Combiner, class T>
+DEVICE T scan_warp(T value, T &carry) {
+    const int lane = threadIdx.x % 32;
+    UNROLLED for (int distance = 1; distance < 32; distance *= 2) {
+        const T earlier = shuffle(value, (lane + 32 - distance) % 32);
+        value = lane >= distance ? Combiner::of(earlier, value) : value;
+    }
+    value = Combiner::of(carry, value);
+    carry = shuffle(value, 31);
+    return value;
+}
