@@ -1,0 +1,94 @@
+#include <dlfcn.h>
+#include <nvrtc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/toolchain/compilers.h"
+
+/* Without contraction a value does not depend on what it was fused with. NVRTC's own cache would
+ * load the driver, which the daemon does without. */
+const char nvrtc_flags[] = "--std=c++17 --fmad=false --no-cache";
+
+#define FUNCTIONS(X)                                                                               \
+    X(nvrtcCreateProgram)                                                                          \
+    X(nvrtcCompileProgram) X(nvrtcDestroyProgram) X(nvrtcGetErrorString) X(nvrtcGetCUBINSize)      \
+        X(nvrtcGetCUBIN) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcVersion)
+
+struct Nvrtc {
+#define X(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
+    FUNCTIONS(X)
+#undef X
+    bool has_cache;
+};
+
+Nvrtc *nvrtc_load(const Places *places, Error *error) {
+    if (!places->nvrtc[0]) {
+        error_set(error, ERROR_COMPILER,
+                  "NVRTC was not found: install the wheel nvidia-cuda-nvrtc or a CUDA toolkit, or "
+                  "set GCD_NVRTC_DIR to the directory of libnvrtc.so");
+        return NULL;
+    }
+    /* NVRTC opens its builtins by their bare name, which finds them only if they are loaded. */
+    void *library =
+        dlopen(places->nvrtc_builtins, RTLD_NOW) ? dlopen(places->nvrtc, RTLD_NOW) : NULL;
+    Nvrtc *nvrtc = library ? calloc(1, sizeof *nvrtc) : NULL;
+    bool complete = nvrtc;
+#define X(name) complete = complete && (nvrtc->name = dlsym(library, #name));
+    FUNCTIONS(X)
+#undef X
+    if (!complete) {
+        const char *cause = dlerror();
+        error_set(error, ERROR_COMPILER, "cannot load NVRTC: %s", cause ? cause : "out of memory");
+        free(nvrtc);
+        return NULL;
+    }
+    int major = 0, minor = 0;
+    nvrtc->nvrtcVersion(&major, &minor);
+    nvrtc->has_cache = major * 10 + minor >= 129;
+    return nvrtc;
+}
+
+static bool fail(const Nvrtc *nvrtc, nvrtcProgram program, nvrtcResult result, Error *error) {
+    size_t size = 0;
+    nvrtc->nvrtcGetProgramLogSize(program, &size);
+    char *log = calloc(1, size + 1);
+    if (log && size)
+        nvrtc->nvrtcGetProgramLog(program, log);
+    error_set(error, ERROR_COMPILER, "%s: %.1500s", nvrtc->nvrtcGetErrorString(result),
+              log ? log : "");
+    free(log);
+    return false;
+}
+
+static nvrtcResult take_cubin(const Nvrtc *nvrtc, nvrtcProgram program, Bytes *binary) {
+    nvrtcResult result = nvrtc->nvrtcGetCUBINSize(program, &binary->len);
+    if (result != NVRTC_SUCCESS)
+        return result;
+    binary->data = malloc(binary->len);
+    result = binary->data ? nvrtc->nvrtcGetCUBIN(program, (char *)binary->data)
+                          : NVRTC_ERROR_OUT_OF_MEMORY;
+    if (result != NVRTC_SUCCESS) {
+        free(binary->data);
+        binary->data = NULL;
+    }
+    return result;
+}
+
+bool nvrtc_build(const Nvrtc *nvrtc, const char *architecture, const char *unit, Bytes *binary,
+                 Error *error) {
+    char flags[sizeof nvrtc_flags + 64];
+    const char *options[8];
+    snprintf(flags, sizeof flags, "--gpu-architecture=%s %s", architecture, nvrtc_flags);
+    int count = flags_split(flags, options, 0) - !nvrtc->has_cache; /* --no-cache is the last */
+
+    nvrtcProgram program = NULL;
+    nvrtcResult result = nvrtc->nvrtcCreateProgram(&program, unit, "prelude", 0, NULL, NULL);
+    if (result == NVRTC_SUCCESS)
+        result = nvrtc->nvrtcCompileProgram(program, count, options);
+    if (result == NVRTC_SUCCESS)
+        result = take_cubin(nvrtc, program, binary);
+    bool built = result == NVRTC_SUCCESS || fail(nvrtc, program, result, error);
+    nvrtc->nvrtcDestroyProgram(&program);
+    return built;
+}
