@@ -1,0 +1,17 @@
+/* Asking the daemon. Each question has a connection of its own, so there is nothing for threads to
+ * share or for a forked child to inherit. Everything here fails the arena on an error. */
+#pragma once
+
+#include "common/places.h"
+#include "common/wire.h"
+
+typedef enum { START_IF_ABSENT, NEVER_START } Starting;
+
+/* Returns a reply of the expected kind; NULL if no daemon runs and none may be started. A daemon
+ * that dies in mid-request is replaced once. */
+Reply *daemon_ask(Arena *arena, const Places *places, Starting starting, const Request *request,
+                  Gcd__Reply__KindCase expected);
+/* A request of a kind that carries nothing. */
+Request *daemon_request(Arena *arena, Gcd__Request__KindCase kind);
+/* Runs `gcdd --detach`, which returns once some daemon has the socket. */
+bool daemon_start(const Places *places, Error *error);

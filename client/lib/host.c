@@ -1,0 +1,75 @@
+#include "client/lib/host.h"
+
+#include <inttypes.h>
+
+static bool allocate(Host *host, DType dtype, int64_t elements, Memory *memory, Error *error) {
+    Device *device = ((PlainHost *)host)->device;
+    size_t bytes;
+    if (__builtin_mul_overflow(elements, dtype_info(dtype)->bytes, &bytes))
+        return error_set(error, ERROR_MEMORY, "cannot allocate %" PRId64 " elements", elements);
+    memory->handle = memory->data = device->methods->allocate(device, bytes, host->stream, error);
+    return memory->data;
+}
+
+static void release(Host *host, Memory memory) {
+    Device *device = ((PlainHost *)host)->device;
+    device->methods->release(device, memory.data, host->stream);
+}
+
+PlainHost host_plain(Device *device, void *stream) {
+    return (PlainHost){{stream, allocate, release}, device};
+}
+
+void *tensor_data(const Tensor *tensor) {
+    char *first = tensor->memory.data; /* an empty tensor may have none */
+    return first ? first + tensor->offset * dtype_info(tensor->dtype)->bytes : NULL;
+}
+
+int64_t tensor_span(const Tensor *tensor) {
+    int64_t span = 1;
+    for (int d = 0; d < tensor->rank; d++) {
+        int64_t reach;
+        if (!tensor->sizes[d])
+            return 0;
+        if (__builtin_mul_overflow(tensor->sizes[d] - 1, tensor->strides[d], &reach) ||
+            __builtin_add_overflow(span, reach, &span))
+            span = INT64_MAX;
+    }
+    return span;
+}
+
+bool tensor_matches(const Tensor *tensor, const Tensor *other) {
+    bool sizes = tensor->dtype == other->dtype && tensor->rank == other->rank, strides = true;
+    for (int d = 0; sizes && d < tensor->rank; d++) {
+        sizes = tensor->sizes[d] == other->sizes[d];
+        strides &= tensor->strides[d] == other->strides[d] || tensor->sizes[d] == 1;
+    }
+    return sizes && (strides || !tensor_span(tensor));
+}
+
+void tensor_of_type(Tensor *tensor, const Type *type, const int64_t *values) {
+    tensor->dtype = (DType)type->dtype;
+    tensor->rank = (int)type->n_sizes;
+    tensor->offset = size_value(type->offset, values);
+    for (int d = 0; d < tensor->rank; d++) {
+        tensor->sizes[d] = size_value(type->sizes[d], values);
+        tensor->strides[d] = size_value(type->strides[d], values);
+    }
+}
+
+static void print_numbers(Text *text, const char *brackets, const int64_t *numbers, int count) {
+    text_add(text, "%c", brackets[0]);
+    for (int d = 0; d < count; d++)
+        text_add(text, "%s%" PRId64, d ? ", " : "", numbers[d]);
+    text_add(text, "%c", brackets[1]);
+}
+
+const char *tensor_text(Arena *arena, const Tensor *tensor) {
+    if (!tensor->dtype)
+        return arena_format(arena, "the scalar %" PRId64, tensor->sizes[0]);
+    Text text = text_new(arena);
+    text_put(&text, dtype_info(tensor->dtype)->name);
+    print_numbers(&text, "[]", tensor->sizes, tensor->rank);
+    print_numbers(&text, "{}", tensor->strides, tensor->rank);
+    return text.data;
+}
