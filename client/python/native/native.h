@@ -1,0 +1,22 @@
+/* What the files of torch_gcd._native share. _native.pyi describes its functions. */
+#pragma once
+
+#include <Python.h>
+
+#include "client/lib/program.h"
+#include "client/lib/torch_host.h"
+
+typedef struct {
+    Device *device;
+    Shim *shim;
+    int ordinal;
+} TorchDevice;
+
+#define DEVICE_CAPSULE "torch_gcd.device"
+#define PROGRAM_CAPSULE "torch_gcd.program"
+
+/* Raises _native.Error, and returns NULL. */
+PyObject *native_raise(const Error *error, bool began);
+/* Appends a new reference, which may be NULL, and gives it up. On failure the list is cleared. */
+void native_append(PyObject **list, PyObject *item);
+PyObject *native_run(PyObject *module, PyObject *args);

@@ -1,0 +1,170 @@
+"""The direct route: runs Dynamo's graph on fake tensors, and notes the ATen ops that come out."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_gcd import _admission, _daemon, _private, _stats
+from torch_gcd._errors import NotDirect
+from torch_gcd._graph import Graph, Value, leaves, map_leaves
+from torch_gcd._runner import Runner
+
+aten = torch.ops.aten
+
+_RESHAPES_IN_PLACE = {
+    aten.detach_: aten.detach,
+    aten.squeeze_: aten.squeeze,
+    aten.t_: aten.t,
+    aten.transpose_: aten.transpose,
+    aten.unsqueeze_: aten.unsqueeze,
+}
+
+
+@functools.cache
+def _is_expanded(op: _private.OpOverload) -> bool:
+    # Which of its kernels computes attention is PyTorch's to decide.
+    if op is aten.scaled_dot_product_attention.default:
+        return True
+    return str(op).removesuffix(".default") not in _daemon.known_ops() and _private.is_composite(op)
+
+
+def _only_asks(op: _private.OpOverload, result: Any) -> bool:
+    """Whether it reads what the fake tensor already knows, such as its device or a size."""
+    if op.namespace not in ("aten", "prim") or result is None:
+        return False
+    if op is aten._local_scalar_dense.default:
+        return not isinstance(result, _private.Symbolic)
+    return not any(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
+
+
+class _Recorder(_private.TorchDispatchMode):
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        super().__init__()
+        self.graph = graph
+        self.node: Any = None  # the FX node that is running
+        self.values = {id(fake): graph.add_input(fake) for fake in inputs}
+        self.inputs = set(graph.inputs)
+
+    def value(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in self.values:
+            if _private.is_fake(leaf):
+                raise NotDirect(
+                    "mismatch", f"{self.node.name} uses a tensor from outside the graph"
+                )
+            self.values[id(leaf)] = self.graph.add_constant(leaf)
+        return self.values[id(leaf)]
+
+    def __torch_dispatch__(
+        self, func: _private.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        if _is_expanded(func):
+            return _private.expand(self, func, args, kwargs)
+        op, operands, named = self.restate(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if not _only_asks(func, result):
+            values = self.graph.add_call(op, operands, named, result, self.node)
+            for fake, value in zip(leaves(result), leaves(values), strict=True):
+                if isinstance(value, Value):
+                    self.check(value)
+                    self.values[id(fake)] = value
+        return result
+
+    def restate(self, op: _private.OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """The call as the graph is to have it."""
+        if op is aten.lift_fresh.default and not _private.is_fake(constant := args[0]):
+            # Each run needs its own copy of a constant, which it may go on to change.
+            if constant.numel() != 1 or not constant.is_cpu:
+                return aten.clone.default, (self.value(constant),), {}
+            fill = (list(constant.shape), _private.number_in(constant))
+            return aten.full.default, fill, {"dtype": constant.dtype, "device": constant.device}
+        args, kwargs = map_leaves(self.value, (args, kwargs))
+        if torch.Tag.inplace_view in op.tags:
+            if op.overloadpacket not in _RESHAPES_IN_PLACE or args[0] in self.inputs:
+                raise NotDirect("aliasing", f"{op} changes a tensor's shape or storage")
+            overload = op.__name__.partition(".")[2]
+            op = getattr(_RESHAPES_IN_PLACE[op.overloadpacket], overload)
+        if op is aten.as_strided.default and args[0].root() in self.inputs:
+            raise NotDirect("aliasing", "as_strided depends on where an input lies in its storage")
+        return op, args, kwargs
+
+    def check(self, value: Value) -> None:
+        if value.base and value.base.native != value.native:
+            raise NotDirect("aliasing", f"{self.node.name} views memory in a way that plans cannot")
+        if value.native and tuple(map(str, value.sizes)) != tuple(map(str, value.fake.shape)):
+            raise NotDirect("aliasing", f"{self.node.name} resizes its argument")
+
+
+def _signature(tree: Any) -> list[Any]:
+    tensors = [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [(t.dtype, [n if isinstance(n, int) else None for n in t.shape]) for t in tensors]
+
+
+def _agrees(ours: Any, dynamos: Any) -> bool:
+    """Symbolic sizes are not compared: Dynamo may since have learnt more about them."""
+    a, b = _signature(ours), _signature(dynamos)
+    return len(a) == len(b) and all(
+        x[0] == y[0]
+        and len(x[1]) == len(y[1])
+        and all(None in sizes or sizes[0] == sizes[1] for sizes in zip(x[1], y[1], strict=True))
+        for x, y in zip(a, b, strict=True)
+    )
+
+
+def _record(module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device) -> Graph:
+    graph = Graph(device)
+    fake_mode, fakes = _private.fake_inputs(inputs)
+    recorder = _Recorder(graph, fakes)
+    placeholders = iter(fakes)
+    results: dict[torch.fx.Node, Any] = {}
+    with _private.recording(fake_mode, any(value.symbols for value in graph.inputs)), recorder:
+        for node in module.graph.nodes:
+            recorder.node = node
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
+            if node.op == "placeholder":
+                results[node] = next(placeholders)
+            elif node.op == "call_method":
+                results[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+            elif node.op == "call_function":
+                results[node] = node.target(*args, **kwargs)
+            else:
+                graph.finish(map_leaves(recorder.value, args[0]))
+    # Both sides now show each tensor as the graph leaves it.
+    for node, result in results.items():
+        if "example_value" in node.meta and not _agrees(result, _admission.example(node)):
+            raise NotDirect("mismatch", f"{node.name} records with another dtype or other sizes")
+    return graph
+
+
+def compile_direct(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device
+) -> Callable[..., Any]:
+    with _stats.timed("record"):
+        final_grad_mode = _admission.check(module, inputs)
+        _daemon.known_ops()
+        try:
+            graph = _record(module, inputs, device)
+        except (NotDirect, _private.RestartAnalysis):
+            raise
+        except Exception as error:
+            raise NotDirect("other", f"recording failed: {error}") from error
+    outputs = map(_admission.example, leaves(module.graph.output_node().args[0]))
+    try:
+        runner = Runner(graph, [getattr(output, "requires_grad", False) for output in outputs])
+    except _daemon.Refused as refusal:
+        raise NotDirect("aliasing", str(refusal)) from refusal
+    if final_grad_mode == torch.is_grad_enabled():
+        return lambda *args: runner(args)
+
+    def run_and_set_grad_mode(*args: Any) -> Any:
+        results = runner(args)
+        torch.set_grad_enabled(final_grad_mode)
+        return results
+
+    return run_and_set_grad_mode

@@ -1,0 +1,39 @@
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+version: str
+ERROR_UNSUPPORTED: int
+ERROR_MEMORY: int
+
+class Error(Exception):
+    # The message, the code, the position of the call at fault or -1, and whether a step had run.
+    args: tuple[str, int, int, bool]
+
+class Summary(TypedDict):
+    key: str
+    source: int  # 0 miss, 1 hit, 2 joined
+    request_seconds: float
+    load_seconds: float
+    kernels: int  # steps of each kind
+    products: int
+    library: int
+    mutated: list[int]
+    opaque: list[tuple[int, str]]  # each step's call and reason
+
+# Ordinal -1 is the emulator. `library` is the path of PyTorch's library for that device.
+def open_device(ordinal: int, library: str, /) -> object: ...
+
+# Without a device the program is compiled for `target`, and cannot run.
+def compile(
+    device: object | None, text: str, target: str, nvrtc_dir: str | None, /
+) -> tuple[object, Summary]: ...
+
+# An output is a tensor's capsule, an integer, or (kind, origin, sizes, strides, offset) for an alias.
+def run(
+    program: object,
+    inputs: list[Any],
+    opaque: Callable[[int, list[Any], list[int]], list[Any]] | None,
+    /,
+) -> list[Any]: ...
+def ops(nvrtc_dir: str | None, /) -> str: ...
+def count(reason: str, nvrtc_dir: str | None, /) -> None: ...

@@ -1,0 +1,183 @@
+"""Every use of PyTorch's private API. A new release of PyTorch should need changes only here."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch._C import DispatchKey
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._guards import TracingContext, detect_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "RestartAnalysis",
+    "TorchDispatchMode",
+]
+
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+# Running
+
+to_capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+from_capsules = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+from_capsule = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+
+
+def shim_library(device: torch.device) -> str:
+    return str(Path(torch.__file__).parent / "lib" / f"libtorch_{device.type}.so")
+
+
+# Tensors and ops
+
+PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether a function transform or forward-mode AD has a part in the tensor."""
+    return (
+        torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def storage_of(tensor: torch.Tensor) -> int | None:
+    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else None
+
+
+def number_in(tensor: torch.Tensor) -> Any:
+    with _disable_current_modes():
+        return tensor.item()
+
+
+def arguments_of(op: OpOverload) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def is_composite(op: OpOverload) -> bool:
+    name, key = op.name(), DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(name) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
+
+
+def expand(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Runs a composite's definition under the mode, from inside the mode's own handler."""
+    # A handler runs with autocast off, which would lose the casts of the ops inside.
+    with torch.overrides.enable_reentrant_dispatch():
+        if is_any_autocast_enabled():
+            with mode:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with mode:
+        return op.decompose(*args, **kwargs)
+
+
+# Calls in Dynamo's graphs that give no tensor, and whose whole effect the recorder sees.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+HARMLESS_CALLS = (torch._C._log_api_usage_once, torch._check, torch._assert)
+
+
+# Recording
+
+
+def fake_inputs(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
+    """Dynamo's own example values will not do: they show each tensor as the graph leaves it."""
+    context = TracingContext.try_get()
+    mode = detect_fake_mode(inputs) or FakeTensorMode()
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+            return value
+        symbols = context.tensor_to_context.get(value) if context else None
+        if symbols is None:
+            return mode.from_tensor(value, static_shapes=True)
+        return mode.from_tensor(value, symbolic_context=symbols, source=symbols.tensor_source)
+
+    return mode, [convert(value) for value in inputs]
+
+
+@contextmanager
+def recording(fake_mode: FakeTensorMode, symbolic: bool) -> Iterator[None]:
+    """Composites reach a dispatch mode whole, with autocast's casts spelled out."""
+    grad = torch.is_grad_enabled()
+    dispatcher: AbstractContextManager[Any] = nullcontext()
+    if symbolic:
+        dispatcher = enable_python_dispatcher()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        fake_mode,
+        dispatcher,
+        torch._C._AutoDispatchBelowAutograd(),
+    ):
+        yield
+
+
+def through_aot(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`compiler` returns a function that takes its arguments as one list."""
+
+    def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
+        run = compiler(graph)
+        run._boxed_call = True
+        return run
+
+    backend = aot_autograd(fw_compiler=boxed, keep_inference_input_mutations=True)
+    return backend(module, inputs)
+
+
+def inputs_mutated_under_aot(count: int) -> list[int]:
+    """Empty if AOTAutograd merged inputs that alias, for which it has guards of its own."""
+    context = TracingContext.try_get()
+    facts = context.fw_metadata.input_info if context and context.fw_metadata else []
+    return [i for i, fact in enumerate(facts) if fact.mutates_data and len(facts) == count]
+
+
+# Symbols
+
+SIZE_OPERATORS = {FloorDiv: "//", Mod: "%", PythonMod: "%"}
+SIZE_FUNCTIONS = {Max: "max", sympy.Max: "max", Min: "min", sympy.Min: "min"}
+
+
+def expression_of(value: Any) -> sympy.Expr:
+    return value.node.expr if isinstance(value, Symbolic) else sympy.Integer(value)
+
+
+def is_data_dependent(expression: sympy.Expr) -> bool:
+    kinds = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT, SymT.FLOAT)
+    return any(symbol_is_type(symbol, kinds) for symbol in expression.free_symbols)
+
+
+def bounds_of(value: torch.SymInt, part: sympy.Expr) -> tuple[int | None, int | None]:
+    """The range of a part of the value's expression. None is no bound."""
+    known = value.node.shape_env.bound_sympy(part)
+    lower, upper = (int(end) if end.is_Integer else None for end in (known.lower, known.upper))
+    return lower, upper
+
+
+def evaluator(expression: sympy.Expr) -> Callable[[dict[str, Any]], Any]:
+    """A function from the symbols' values, by name, to the expression's."""
+    code = compile(PythonPrinter().doprint(expression), "<size>", "eval")
+    return lambda symbols: eval(code, {"math": math, "torch": torch}, symbols)

@@ -1,0 +1,48 @@
+"""This process's counters and timers."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_COUNTS = (
+    "direct",
+    "via_aot",
+    "fallbacks",
+    "opaque_steps",
+    "misses",
+    "hits",
+    "joined",
+    "cudagraph_records",
+    "cudagraph_replays",
+    "cudagraph_skips",
+)
+_PHASES = ("connect", "record", "aot", "request", "load")
+
+_lock = threading.Lock()
+_values: dict[str, float] = dict.fromkeys(_COUNTS, 0) | {f"{p}_seconds": 0.0 for p in _PHASES}
+
+
+def stats() -> dict[str, float]:
+    """Counts of graphs by the way they took, and seconds by phase. docs/pytorch.md lists them."""
+    with _lock:
+        return dict(_values)
+
+
+def add(name: str, amount: float = 1) -> None:
+    with _lock:
+        _values[name] += amount
+
+
+def _total_seconds() -> float:
+    return sum(_values[f"{phase}_seconds"] for phase in _PHASES)
+
+
+@contextmanager
+def timed(phase: str) -> Iterator[None]:
+    """Charges a phase with the time that no phase inside it is charged with."""
+    started = time.perf_counter() - _total_seconds()
+    try:
+        yield
+    finally:
+        add(f"{phase}_seconds", max(time.perf_counter() - _total_seconds() - started, 0))

@@ -1,0 +1,148 @@
+"""Writes a recorded graph in the text form that libgcd reads (docs/formats.md)."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from torch_gcd import _private
+from torch_gcd._graph import DTYPES, Call, Graph, Value, is_size, leaves
+from torch_gcd._sizes import SizeWriter
+
+_WORD = re.compile(r"[\w.:-]{0,256}", re.ASCII)
+
+
+@dataclass
+class Text:
+    source: str
+    # The plan's inputs are the graph's native inputs and constants, and then these.
+    scalars: list[sympy.Expr]
+    # By call, which leaves of its result the plan takes.
+    taken: list[list[int]]
+
+
+class _Unspellable(Exception):
+    pass
+
+
+def _flags(device: torch.device) -> list[str]:
+    lines = []
+    matmul = torch.backends.cuda.matmul
+    if device.type == "cuda" and matmul.fp32_precision == "tf32":
+        lines.append("allow tf32")
+    if (
+        device.type == "cuda"
+        and matmul.allow_bf16_reduced_precision_reduction
+        and matmul.allow_fp16_reduced_precision_reduction
+    ):
+        lines.append("allow reduced_precision_sums")
+    return [*lines, f"default {DTYPES[torch.get_default_dtype()]}"]
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.sizes = SizeWriter()
+        self.names: dict[Value, str] = {}
+
+    def define(self, value: Value) -> str:
+        self.names[value] = f"%{len(self.names)}"
+        return self.names[value]
+
+    def type(self, value: Value) -> str:
+        text = f"{DTYPES[value.fake.dtype]}[{self.sizes.write_all(value.sizes)}]"
+        text += f"{{{self.sizes.write_all(value.strides)}}}"
+        if not value.base:
+            return text
+        offset = self.sizes.write(value.offset - value.root().offset)
+        return f"{text}+{offset} in {self.names[value.base]}"
+
+    def item(self, leaf: Any) -> str:
+        if isinstance(leaf, Value) and leaf.native:
+            return self.names[leaf]
+        if is_size(leaf):
+            return f"({self.sizes.write(leaf)})"
+        if isinstance(leaf, bool):
+            return "true" if leaf else "false"
+        if isinstance(leaf, int) and -(2**63) <= leaf < 2**63:
+            return str(int(leaf))
+        if isinstance(leaf, float):
+            return "-nan" if math.isnan(leaf) and math.copysign(1, leaf) < 0 else repr(float(leaf))
+        if isinstance(leaf, str) and _WORD.fullmatch(leaf):
+            return f'"{leaf}"'
+        if isinstance(leaf, torch.dtype) and leaf in DTYPES:
+            return DTYPES[leaf]
+        # The result's type says all that these decide.
+        if (
+            leaf is None
+            or leaf is torch.strided
+            or isinstance(leaf, torch.memory_format | torch.device)
+        ):
+            return "none"
+        raise _Unspellable
+
+    def argument(self, argument: Any) -> str:
+        if isinstance(argument, list | tuple):
+            return f"[{', '.join(map(self.item, argument))}]"
+        return self.item(argument)
+
+    def arguments(self, call: Call) -> list[str]:
+        """In the schema's order, with defaults where a later argument is given."""
+        if not isinstance(call.op, _private.OpOverload) or call.opaque:
+            raise _Unspellable
+        given, left = list(call.args), dict(call.kwargs)
+        for argument in _private.arguments_of(call.op)[len(given) :]:
+            if left:
+                given.append(left.pop(argument.name, argument.default_value))
+        return [self.argument(argument) for argument in given]
+
+    def call(self, call: Call) -> tuple[str, list[int]]:
+        # Results at the end that nothing uses need not be made, and may be of any kind.
+        kept = [(i, result) for i, result in enumerate(call.results) if result]
+        while len(kept) > 1 and not kept[-1][1].used and not kept[-1][1].symbols:
+            kept.pop()
+        native = [(i, result) for i, result in kept if result.native]
+        name = re.sub(r"[^\w.]", "_", str(call.op), flags=re.ASCII)
+        try:
+            # A rule's results are numbered from its first, so none may be left out in between.
+            if [i for i, _ in native] != list(range(len(kept))):
+                raise _Unspellable
+            line = f"{name}({', '.join(self.arguments(call))})"
+        except _Unspellable:
+            operands = [leaf for leaf in leaves((call.args, call.kwargs)) if is_operand(leaf)]
+            name = name if isinstance(call.op, _private.OpOverload) else "python"
+            line = f"opaque {name}({self.argument(operands)})"
+        if writes := [self.names[value] for value in call.writes if value.native]:
+            line += f" writes {', '.join(writes)}"
+        if native:
+            line += f" : {', '.join(self.type(result) for _, result in native)}"
+            line = f"{', '.join(self.define(result) for _, result in native)} = {line}"
+        return line, [i for i, result in native if not result.base]
+
+
+def is_operand(leaf: Any) -> bool:
+    """Whether the plan supplies it."""
+    return leaf.native if isinstance(leaf, Value) else is_size(leaf)
+
+
+def write(graph: Graph) -> Text:
+    writer = _Writer(graph)
+    tensors = [v for v in graph.inputs + [value for value, _ in graph.constants] if v.native]
+    inputs = [f"{writer.define(value)} = input {writer.type(value)}" for value in tensors]
+    calls = [writer.call(call) for call in graph.calls]
+    outputs = [writer.item(leaf) for leaf in leaves(graph.outputs) if is_operand(leaf)]
+
+    shown = {_private.expression_of(n) for v in tensors for n in v.sizes if not isinstance(n, int)}
+    scalars = {part: name for part, name in writer.sizes.symbols.items() if part not in shown}
+    lines = [
+        *_flags(graph.device),
+        *writer.sizes.declarations,
+        *inputs,
+        *(f"%{name} = input {name}" for name in scalars.values()),
+        *(line for line, _ in calls),
+        f"output {', '.join(outputs)}\n",
+    ]
+    return Text("\n".join(lines), list(scalars), [taken for _, taken in calls])
