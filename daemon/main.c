@@ -10,6 +10,7 @@
 
 #include "build_info.h"
 #include "common/cli.h"
+#include "common/file.h"
 #include "common/log.h"
 #include "daemon/server/server.h"
 
@@ -110,6 +111,25 @@ static void redirect_to_log(const char *dir) {
         close(log);
 }
 
+/* A detached daemon logs to its file from the start, but a failure to start is for its parent. */
+static bool start(Server *server, Settings *settings, PlaceHints hints, bool detached, bool *taken,
+                  Error *error) {
+    if (sodium_init() < 0)
+        return error_set(error, ERROR_SYSTEM, "cannot initialise libsodium");
+    if (!places_find(&settings->places, hints, error))
+        return false;
+    if (!detached)
+        return server_open(server, settings, taken, error);
+    int parents = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 3);
+    redirect_to_log(settings->places.cache_dir);
+    bool open = chdir("/") == 0 ? server_open(server, settings, taken, error)
+                                : error_set(error, ERROR_SYSTEM, "cannot enter the root directory");
+    if (!open)
+        dup2(parents, STDERR_FILENO);
+    close(parents);
+    return open;
+}
+
 int main(int argc, char **argv) {
     static Server server;
     Settings settings = {.workers = default_workers()};
@@ -120,19 +140,16 @@ int main(int argc, char **argv) {
     umask(077);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* if the parent ignored it, a compiler's exit status would be lost */
-    if (sodium_init() < 0)
-        return cli_fail(&usage, "cannot initialise libsodium");
-    if (!places_find(&settings.places, hints, &error) ||
-        !server_open(&server, &settings, &taken, &error))
-        return taken && parent >= 0 ? write(parent, "", 1) != 1 : cli_fail(&usage, error.message);
-
+    bool started = start(&server, &settings, hints, parent >= 0, &taken, &error);
+    if (!started && !(taken && parent >= 0))
+        return cli_fail(&usage, error.message);
     if (parent >= 0) {
-        redirect_to_log(settings.places.cache_dir);
-        if (chdir("/") != 0 || write(parent, "", 1) != 1)
-            log_line(LOG_INFO, "the parent did not wait");
+        file_write(parent, "", 1);
         close(parent);
     }
-    log_line(LOG_INFO, "gcdd %s listens on %s", GCD_VERSION, settings.places.socket);
-    server_run(&server);
+    if (started) {
+        log_line(LOG_INFO, "gcdd %s listens on %s", GCD_VERSION, settings.places.socket);
+        server_run(&server);
+    }
     return EXIT_SUCCESS;
 }

@@ -16,11 +16,12 @@ enum { MAX_WORKSPACE = 32 << 20, MAX_CHOICES = 4096 };
 
 #define FUNCTIONS(X)                                                                               \
     X(cublasLtCreate)                                                                              \
-    X(cublasLtDestroy) X(cublasLtGetStatusName) X(cublasLtMatmul)                                  \
-        X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute)                       \
-            X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatrixLayoutSetAttribute)               \
-                X(cublasLtMatmulPreferenceInit_internal) X(cublasLtMatmulPreferenceSetAttribute)   \
-                    X(cublasLtMatmulAlgoGetHeuristic)
+    X(cublasLtDestroy)                                                                             \
+    X(cublasLtGetStatusName)                                                                       \
+    X(cublasLtMatmul) X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute)         \
+        X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatrixLayoutSetAttribute)                   \
+            X(cublasLtMatmulPreferenceInit_internal) X(cublasLtMatmulPreferenceSetAttribute)       \
+                X(cublasLtMatmulAlgoGetHeuristic)
 
 /* A matrix as cuBLASLt sees it in memory. */
 typedef struct {

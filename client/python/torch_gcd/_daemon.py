@@ -67,7 +67,7 @@ def _open(device: torch.device) -> object:
         return _native.open_device(ordinal, _private.shim_library(device))
 
 
-def compile_graph(graph: Graph, text: _text.Text) -> tuple[object, _native.Summary]:
+def compile_graph(graph: Graph, text: _text.Text) -> tuple[object, "_native.Summary"]:
     named = os.environ.get("GCD_TARGET", "")
     target = named if graph.device.type == "cuda" and named != "emu" else ""
     try:

@@ -14,6 +14,7 @@ from torch_gcd._runner import Runner
 aten = torch.ops.aten
 
 _RESHAPES_IN_PLACE = {
+    aten.as_strided_: aten.as_strided,
     aten.detach_: aten.detach,
     aten.squeeze_: aten.squeeze,
     aten.t_: aten.t,
@@ -123,7 +124,7 @@ def _record(module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.d
     recorder = _Recorder(graph, fakes)
     placeholders = iter(fakes)
     results: dict[torch.fx.Node, Any] = {}
-    with _private.recording(fake_mode, any(value.symbols for value in graph.inputs)), recorder:
+    with _private.recording(fake_mode), recorder:
         for node in module.graph.nodes:
             recorder.node = node
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.__getitem__)

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 from torch._C import DispatchKey
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext, detect_fake_mode
@@ -118,17 +117,13 @@ def fake_inputs(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
 
 
 @contextmanager
-def recording(fake_mode: FakeTensorMode, symbolic: bool) -> Iterator[None]:
+def recording(fake_mode: FakeTensorMode) -> Iterator[None]:
     """Composites reach a dispatch mode whole, with autocast's casts spelled out."""
     grad = torch.is_grad_enabled()
-    dispatcher: AbstractContextManager[Any] = nullcontext()
-    if symbolic:
-        dispatcher = enable_python_dispatcher()
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
         fake_mode,
-        dispatcher,
         torch._C._AutoDispatchBelowAutograd(),
     ):
         yield

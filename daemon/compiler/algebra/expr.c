@@ -58,7 +58,7 @@ const Expr *expr_symbol(Algebra *algebra, int number, int64_t min, int64_t max) 
 const Expr *expr_variable(const Expr *extent, unsigned uses) {
     const Expr *last = expr_plus(extent, -1);
     Atom atom = {ATOM_VARIABLE, .limit = last, .max = last->max > 0 ? last->max : 0,
-                 .uses = uses | USES_VARIABLE};
+                 .uses = uses | USES_VARIABLE | (extent->uses & USES_SYMBOL)};
     return of_new_atom(extent->algebra, atom);
 }
 

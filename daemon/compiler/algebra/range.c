@@ -2,8 +2,8 @@
 #include "common/size.h"
 #include "daemon/compiler/algebra/terms.h"
 
-/* What a size of unknown value is taken to be. */
-enum { LIKELY_SIZE = 1024 };
+/* What an unknown size is taken to be. Few tensors are long in several unknown dimensions. */
+enum { LIKELY_SIZE = 1024, LIKELY_FURTHER_SIZE = 8 };
 
 static bool is_unbounded(int64_t value) {
     return value == INT64_MIN || value == INT64_MAX;
@@ -163,9 +163,13 @@ static int64_t hint_of_atom(const Atom *atom) {
 int64_t expr_hint(const Expr *e) {
     int64_t sum = 0;
     for (int i = 0; i < e->count; i++) {
-        int64_t term = e->terms[i].factor;
-        for (int k = 0; k < e->terms[i].product->degree; k++)
-            term = saturating_mul(term, hint_of_atom(e->terms[i].product->atoms[k]));
+        int64_t term = e->terms[i].factor, largest = 1;
+        for (int k = 0; k < e->terms[i].product->degree; k++) {
+            int64_t hint = hint_of_atom(e->terms[i].product->atoms[k]);
+            term = saturating_mul(term, smaller(smaller(hint, largest), LIKELY_FURTHER_SIZE));
+            largest = larger(largest, hint);
+        }
+        term = saturating_mul(term, largest);
         sum = add_bounds(sum, term, INT64_MAX);
     }
     return sum;

@@ -1,0 +1,100 @@
+"""The benchmark's results as Markdown tables."""
+
+import statistics
+
+PHASES = ("connect", "record", "aot", "request", "load")
+
+
+def inside_gcd(run):
+    return sum(run["stats"][f"{phase}_seconds"] for phase in PHASES)
+
+
+def summarise(runs, floor):
+    """One backend's figures. The floor is noisy, so gcd is never credited with less than it spent."""
+
+    def added(run):
+        return max(run["first_step"] - floor, inside_gcd(run) if "stats" in run else 0)
+
+    cold, *warm = runs
+    summary = cold | {"cold_added": added(cold), "warm_added": statistics.median(map(added, warm))}
+    return summary | ({"warm_stats": warm[-1]["stats"]} if "stats" in cold else {})
+
+
+def _table(title, header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join([f"{title}\n", *(f"| {' | '.join(line)} |" for line in lines), ""])
+
+
+def _cells(result, backends, field, form):
+    return [format(result[name][field], form) if name in result else "-" for name in backends]
+
+
+def _ratio(result, field, form):
+    if "inductor" not in result or not result["gcd"][field]:
+        return "-"
+    return form.format(result["inductor"][field] / result["gcd"][field])
+
+
+def _start_row(name, result):
+    row = [name, f"{result['floor']:.2f}"]
+    for field in ("cold_added", "warm_added"):
+        row += [
+            *_cells(result, ("gcd", "inductor"), field, ".2f"),
+            _ratio(result, field, "{:.1f}x"),
+        ]
+    return row
+
+
+def _step_row(name, result):
+    everyone = ("eager", "gcd", "inductor")
+    return [
+        name,
+        *_cells(result, everyone, "step_ms", ".2f"),
+        _ratio(result, "step_ms", "{:.2f}x"),
+        " / ".join(_cells(result, everyone, "launches", "d")),
+        " / ".join(_cells(result, everyone, "peak_mib", ".0f")),
+    ]
+
+
+def _phase_row(name, result):
+    cold, warm = result["gcd"]["stats"], result["gcd"]["warm_stats"]
+    return [name, *(f"{cold[f'{p}_seconds']:.3f} / {warm[f'{p}_seconds']:.3f}" for p in PHASES)]
+
+
+def _check_row(name, result):
+    gcd = result["gcd"]
+    counts = [gcd["stats"][key] for key in ("direct", "via_aot", "opaque_steps")]
+    return [
+        name,
+        "yes" if gcd["agrees"] else "NO",
+        f"{gcd['error'] / gcd['eager_error']:.2f}",
+        *map(str, counts),
+        str(gcd["warm_stats"]["misses"]),
+    ]
+
+
+TABLES = [
+    (
+        "Start: seconds added to Dynamo's own time",
+        "Dynamo,gcd cold,Inductor cold,Speed-up,gcd warm,Inductor warm,Speed-up",
+        _start_row,
+    ),
+    ("Seconds inside gcd, cold / warm", ",".join(PHASES), _phase_row),
+    (
+        "Step: milliseconds; launches and memory are eager / gcd / Inductor",
+        "Eager,gcd,Inductor,Speed-up,Launches,Peak MiB",
+        _step_row,
+    ),
+    (
+        "Checks of gcd",
+        "Agrees with eager,Error over eager's,Direct,Via AOT,Opaque steps,Warm misses",
+        _check_row,
+    ),
+]
+
+
+def tables(results):
+    return "\n".join(
+        _table(title, ["Workload", *header.split(",")], [row(*item) for item in results.items()])
+        for title, header, row in TABLES
+    )

@@ -1,0 +1,143 @@
+"""Hits, joined requests and kernels shared between graphs."""
+
+import json
+import os
+import signal
+import sqlite3
+from contextlib import closing
+
+import pytest
+from support import wire
+from support.programs import SAMPLE, wait_until
+
+
+def chain(*ops, size=64):
+    lines = [f"%{i + 1} = aten.{op}(%{i})" for i, op in enumerate(ops)]
+    return "\n".join([f"%0 = input f32[{size}]", *lines, f"output %{len(ops)}"])
+
+
+def outputs(printed):
+    return printed.partition("\n")[2]
+
+
+def gated_compiler(site):
+    """A c++ that waits for a file, so that a test decides how long a compile is in flight."""
+    gate, folder = site.directory / "gate", site.directory / "bin"
+    folder.mkdir()
+    script = f"touch {gate}.reached\nuntil [ -e {gate} ]; do sleep 0.01; done\n"
+    (folder / "c++").write_text(f"#!/bin/sh\n{script}PATH='{os.environ['PATH']}' exec c++ \"$@\"\n")
+    (folder / "c++").chmod(0o755)
+    site.settings["PATH"] = f"{folder}:{os.environ['PATH']}"
+    return gate
+
+
+def test_second_client_hits_even_after_a_restart(site):
+    first = site.emulate(SAMPLE.read_text())
+    second = site.emulate(SAMPLE.read_text())
+    pid = site.stats()["pid"]
+    site.run("gcd-ctl", "stop")
+    third = site.emulate(SAMPLE.read_text())
+    assert ["miss" in first, "hit" in second, "hit" in third] == [True] * 3
+    assert outputs(first) == outputs(second) == outputs(third)
+    stats = site.stats()
+    assert stats["pid"] != pid and stats["seconds_saved"] > 0 and stats["bytes"] > 0
+    names = ("requests", "hits", "misses", "joined", "kernels_compiled", "entries", "evictions")
+    assert [stats[name] for name in names] == [3, 2, 1, 0, 3, 1, 0]
+
+
+def test_eight_clients_at_once_cause_one_compile(site):
+    gate = gated_compiler(site)
+    clients = [site.start("gcd-run", "--target", "emu", SAMPLE) for _ in range(8)]
+    wait_until(lambda: site.stats()["requests"] == 8, "all have asked")
+    gate.touch()
+    printed = [client.communicate()[0].decode() for client in clients]
+    assert len({outputs(text) for text in printed}) == 1
+    stats = site.stats()
+    assert (stats["misses"], stats["joined"], stats["kernels_compiled"]) == (1, 7, 3)
+
+
+def test_hits_do_not_wait_for_compiles_and_outlive_the_first_requester(site):
+    gate = gated_compiler(site)
+    site.run("gcd-run", "--compile-only", "--target", "sm_90", SAMPLE)
+    with wire.Client(site) as first:
+        first.send(wire.compile_request(wire.relu_graph()))
+        wait_until(gate.with_suffix(".reached").exists, "the compile has begun")
+    with wire.Client(site) as second:
+        second.send(wire.compile_request(wire.relu_graph()))
+        assert "hit" in site.run("gcd-run", "--compile-only", "--target", "sm_90", SAMPLE)
+        gate.touch()
+        assert b"pointwise_relu" in second.receive()
+    assert site.stats()["joined"] == 1
+
+
+def test_client_starts_another_daemon_if_one_dies_in_mid_compile(site):
+    gate = gated_compiler(site)
+    client = site.start("gcd-run", "--target", "emu", SAMPLE)
+    wait_until(gate.with_suffix(".reached").exists, "the compile has begun")
+    os.kill(site.stats()["pid"], signal.SIGKILL)
+    gate.touch()
+    assert b"output 0" in client.communicate()[0]
+
+
+def test_graphs_share_kernels(site):
+    layer = "%{1} = aten.mm(%{0}, %w)\n%{2} = aten.tanh(%{1})\n"
+    for layers in (12, 5):
+        body = "".join(layer.format(2 * i, 2 * i + 1, 2 * i + 2) for i in range(layers))
+        site.emulate(f"%0 = input f32[8, 8]\n%w = input f32[8, 8]\n{body}output %{2 * layers}")
+    stats = site.stats()
+    assert (stats["misses"], stats["kernels_compiled"], stats["kernels_reused"]) == (2, 1, 1)
+
+
+def test_key_covers_what_the_compiler_reads(shared):
+    def key(text, *flags):
+        printed = shared.run("gcd-run", "--compile-only", "--target=sm_90", *flags, "-", text=text)
+        return printed.split("key ")[1][:12]
+
+    def scaled(number):
+        return f"%x = input i32[4]\n%y = aten.mul.Scalar(%x, {number})\noutput %y"
+
+    keys = [key(scaled(number)) for number in ("1", "1.0", "true", "0.0", "-0.0")]
+    keys += [key(f"{flag}\n{scaled('1')}") for flag in ("allow tf32", "default f64")]
+    keys += [key(scaled("1"), flag) for flag in ("--target=sm_80", "--skip=fold")]
+    assert len(set(keys)) == len(keys)
+    assert key(scaled("1").replace("%x", "%renamed") + "  # and a comment") == keys[0]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE kernels SET binary = zeroblob(100)",
+        "UPDATE artifacts SET artifact = substr(artifact, 2)",
+        "DELETE FROM graph_kernels",
+    ],
+)
+def test_damaged_entry_is_compiled_again(site, damage):
+    right = outputs(site.emulate(chain("exp")))
+    with closing(sqlite3.connect(site.cache / "cache.db")) as database, database:
+        database.execute(damage)
+    again = site.emulate(chain("exp"))
+    assert "miss" in again and outputs(again) == right
+    assert "hit" in site.emulate(chain("exp"))
+
+
+def test_newer_database_is_left_alone(site):
+    site.cache.mkdir()
+    with closing(sqlite3.connect(site.cache / "cache.db")) as database:
+        database.execute("PRAGMA user_version = 99")
+    before = (site.cache / "cache.db").read_bytes()
+    assert all("miss" in site.emulate(chain("exp")) for _ in range(2))
+    site.run("gcd-ctl", "stop")
+    assert (site.cache / "cache.db").read_bytes() == before
+    assert "its schema is version 99" in (site.cache / "gcdd.log").read_text()
+
+
+def test_reports(site):
+    for _ in range(2):
+        site.emulate(chain("exp", "tanh"))
+    assert "hit rate    50.0%" in site.run("gcd-stat") and "time saved" in site.run("gcd-stat")
+    (entry,) = json.loads(site.run("gcd-stat", "--json", "list"))
+    assert (entry["target"], entry["nodes"], entry["kernels"], entry["hits"]) == ("emu", 2, 1, 1)
+    assert entry["key"][:12] in site.run("gcd-stat", "list")
+    shown = site.run("gcd-stat", "show", entry["key"][:6])
+    assert all(part in shown for part in ("aten.tanh", "pointwise_exp_tanh<<<", "tanhf("))
+    assert "no key starts with" in site.run("gcd-stat", "show", entry["key"] + "0", status=1)

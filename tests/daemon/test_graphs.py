@@ -1,0 +1,211 @@
+"""Graphs in text form: how they are read, what is said of mistakes, and the compiler's stages."""
+
+import random
+import re
+import subprocess
+
+import pytest
+from support import programs, wire
+from support.programs import SAMPLE
+
+HEAD = "%x = input f32[4, 8]\n"
+
+# Between them these reach every schedule, every dtype's conversions and every pass.
+TOUR = """
+symbol n from 1 to 4096
+%x = input bf16[n, 1032]
+%w = input f16[70001]
+%i = input i64[5]
+%k = input u8[6, 40]
+%s = aten.softmax.int(%x, 1)
+%again = aten.softmax.int(%x, 1)
+%c = aten.sum.dim_IntList(%again, [0], false, f32)
+%m = aten.amax(%w)
+%e = aten.embedding(%k, %i)
+%r = aten.cumsum(%e, 1)
+%unused = aten.cos(%w)
+%a = aten.argmax(%k, 0)
+%d = aten._to_copy(%k, f64)
+%t = aten.t(%d)
+%p = aten.mm(%d, %t)
+%q = aten.mm(%p, %p)
+%u = aten.mm(%q, %p)
+%v = aten.mm(%u, %p)
+%b = aten.any.dim(%k, 1)
+%h = aten.slice.Tensor(%k, 1, 3, 30, 2)
+aten.mul_.Scalar(%h, 3)
+output %s, %c, %m, %r, %a, %v, %b, n * 2
+"""
+
+
+def results(printed):
+    return printed.partition("\n")[2]
+
+
+def test_known_values(shared):
+    text = """
+        %a = aten.arange(12)
+        %b = aten.view(%a, [3, -1])
+        %c = aten.mul.Scalar(%b, 0.5)
+        %sums = aten.sum.dim_IntList(%c, [1])
+        %last = aten.select.int(%b, 1, -1)
+        output %sums, %last, 7
+    """
+    assert results(shared.emulate(text)).splitlines() == [
+        "output 0: f32[3]{1} = 3 11 19 (sum 33)",
+        "output 1: i64[3]{1} = 3 7 11 (sum 21)",
+        "output 2: 7",
+    ]
+
+
+SPELLINGS = {
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "bom": lambda text: "\ufeff" + text,
+    "tabs": lambda text: text.replace(" ", "\t"),
+    "blank_lines": lambda text: text.replace("\n", "\n \n\n").rstrip(),
+    "comments": lambda text: text.replace("\n", " # ünïcode, %x = (\n"),
+    "broken_lines": lambda text: text.replace("(", "(\n"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spelling_does_not_change_the_graph(shared, spelling):
+    texts = SAMPLE.read_text(), SPELLINGS[spelling](SAMPLE.read_text())
+    assert len({re.search(r"key \w+", shared.emulate(text))[0] for text in texts}) == 1
+
+
+MISTAKES = {
+    "%y = aten.relu(%z)": "line 2: %z is not defined",
+    "%x = aten.relu(%x)": "line 2: %x is defined twice",
+    "%y = input f33[2]": "line 2: expected a dtype",
+    "\n\n%y = aten.relu(%x) %x": "line 4: expected the end of the line",
+    "%y = aten.sum.dim_IntList(%x, [99999999999999999999])": "line 2: 9+ does not fit in 64 bits",
+    "%y = aten.frobnicate(%x)": r"line 2: node 0 \(aten.frobnicate\): there is no rule",
+    "%y = aten.sort(%x) : f32[4, 8]": r"line 2: node 0 \(aten.sort\): there is no rule",
+    "%t = aten.t(%x)\n%y = aten.add.Tensor(%x, %t)": r"line 3: node 1 .*\[4, 8\] and \[8, 4\] do not",
+    "%y = aten.mm(%x, %x)": "line 2: .* cannot be multiplied",
+    "%y = aten.softmax.int(%x, 2)": "dimension 2 is out of range for a tensor of rank 2",
+    "%y = aten.view(%x, [5, -1])": "cannot be reshaped",
+    "%y = aten.relu(3)": "argument 0 must be a tensor",
+    "%y = aten.relu(%x, %x)": "takes at most 1 arguments",
+    "%y = aten.relu(%x) : f16[4, 8]": r"stated to be f16\[4, 8\], and works out as f32\[4, 8\]",
+    "symbol n\n%y = aten.zeros([n])": "symbol 0 is no input's size",
+}
+
+
+@pytest.mark.parametrize("lines", MISTAKES)
+def test_mistake_is_named(shared, lines):
+    assert re.search(MISTAKES[lines], shared.emulate(f"{HEAD}{lines}\noutput %y\n", status=1))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("", "no 'output' line"), (b"\0\xff", "line 1"), (HEAD + "output (", "line 2")],
+)
+def test_not_a_graph(shared, text, complaint):
+    assert complaint in shared.emulate(text, status=1)
+
+
+def test_any_call_gets_a_plan_or_a_plain_refusal(shared):
+    """Calls every rule with arguments drawn at random, nearly all of them wrong."""
+    rng, pid = random.Random(0), shared.stats()["pid"]
+    inputs = "symbol n from 0\n%a = input f32[2, 3, 4, 4]\n%b = input i64[4]\n%c = input bool[]\n"
+    inputs += "%d = input bf16[n, 4]\n%e = input f32[4, 4]\n%f = input f32[0, 4]\n"
+    tensors = ["%a", "%a", "%b", "%c", "%d", "%e", "%e", "%f"]
+    others = "0 1 -1 2 n 0.5 nan true false none f32 i8 [] [0] [1] [4] [2,2] [-1,n] [1,0] [%e,%f] [none,%b]"
+    others = [*others.split(), str(2**63 - 1), str(-(2**63))]
+    paths = []
+    with wire.Client(shared) as client:
+        ops = re.findall(r"aten\.[\w.]+", client.ask(wire.message((4, b""))).decode("latin-1"))
+    for op in ops:
+        for _ in range(12):
+            arguments = [
+                rng.choice(tensors if rng.random() < 0.9 / (1 + i * i / 2) else others)
+                for i in range(rng.randrange(1, 6))
+            ]
+            paths.append(shared.directory / f"{len(paths)}.gcd")
+            paths[-1].write_text(f"{inputs}%y = {op}({', '.join(arguments)})\noutput %y")
+    complaints = shared.run("gcd-run", "--dump", "--target", "emu", *paths, status=1).splitlines()
+    assert len(paths) / 2 < len(complaints) < len(paths) * 0.95
+    assert [line for line in complaints if "internal error" in line or "daemon" in line] == []
+    assert shared.stats()["pid"] == pid
+
+
+def test_dump_shows_every_stage(shared):
+    stages = re.findall(r"^== (\w+)", shared.emulate(SAMPLE.read_text(), "--dump"), re.M)
+    assert stages[:3] == ["graph", "lower", "fold"] and stages[-5:] == [
+        "fuse",
+        "plan",
+        *["kernel"] * 3,
+    ]
+
+
+def passes_in(dump):
+    return {name: int(count) for name, count in re.findall(r"^pass +(\w+): (\d+)", dump, re.M)}
+
+
+def numbers_in(printed):
+    return [float(number) for number in re.findall(r" (-?\d[\d.e+-]*)(?=[ )])", results(printed))]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fold",
+        "cse",
+        "dead_code",
+        "split_reductions",
+        "elide_copies",
+        "inline",
+        "fuse",
+        "vectorize",
+        "reuse_buffers",
+    ],
+)
+def test_skipping_a_pass_changes_the_plan_and_not_the_results(shared, name):
+    whole = shared.emulate(TOUR, "--dump")
+    assert passes_in(whole)[name] > 0
+    assert shared.emulate(TOUR, "--dump", f"--skip={name}") != whole
+    assert shared.emulate(TOUR, "--dump", f"--skip={name}:{passes_in(whole)[name]}-99999") == whole
+    expected = numbers_in(shared.emulate(TOUR))
+    assert numbers_in(shared.emulate(TOUR, f"--skip={name}")) == pytest.approx(expected, rel=1e-3)
+
+
+def test_unknown_pass(shared):
+    assert "the passes are: lower fold" in shared.emulate(TOUR, "--skip=folding", status=1)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_nvrtc_compiles_for(shared, target):
+    assert f"kernels for {target}" in shared.run(
+        "gcd-run", "--compile-only", "--target", target, "-", text=TOUR
+    )
+
+
+def test_huge_tensors_get_wide_indices(shared):
+    def index_type(size):
+        dump = shared.emulate(f"%x = input u8[{size}]\n%y = aten.neg(%x)\noutput %y", "--dump")
+        return re.search(r"typedef (\w+) index", dump)[1], "require " in dump
+
+    assert [index_type(2**20), index_type(2**31 + 8)] == [("i32", False), ("i64", False)]
+    assert "require   s0 <= 1073741824" in shared.emulate(
+        "symbol n\n%x = input u8[n]\n%y = aten.neg(%x)\noutput %y", "--dump"
+    )
+
+
+def test_long_chain(shared):
+    lines = [f"%{i + 1} = aten.add.Scalar(%{i}, 1)" for i in range(5000)]
+    text = "\n".join(["%0 = aten.arange(4)", *lines, "output %5000"])
+    assert "= 5000 5001 5002 5003 " in shared.emulate(text)
+
+
+@pytest.mark.skipif(not programs.sanitized_dir(), reason="a wheel has no unit tests")
+@pytest.mark.parametrize("name", ["algebra", "formats", "verify"])
+def test_unit(name):
+    subprocess.run([programs.sanitized_dir() / f"tests/unit/test_{name}"], check=True)
+
+
+@pytest.mark.gpu
+def test_gpu_and_emulator_agree(shared):
+    on_gpu = shared.run("gcd-run", "-", text=TOUR)
+    assert numbers_in(on_gpu) == pytest.approx(numbers_in(shared.emulate(TOUR)), rel=1e-2)

@@ -1,0 +1,65 @@
+"""These tests run on the GPU if there is one, and otherwise on the emulator."""
+
+import os
+
+import pytest
+import torch
+from support import programs
+from torch_gcd import _daemon, _errors, _install, _native
+
+
+def _site(tmp_path_factory, name, directory):
+    site = programs.Site(tmp_path_factory.mktemp(name), directory)
+    # A kernel that one worker has compiled is a hit for the others.
+    root = tmp_path_factory.getbasetemp()
+    site.cache = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / f"{name}-cache"
+    site.settings["GCD_CACHE_DIR"] = str(site.cache)
+    return site
+
+
+@pytest.fixture(scope="session", autouse=True)
+def daemon(tmp_path_factory):
+    site = _site(tmp_path_factory, "daemon", programs.installed_dir() / "bin")
+    os.environ.update(site.settings, GCD_STRICT="1", GCD_TARGET="emu")
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_num_threads(1)
+    yield site
+    site.close()
+
+
+@pytest.fixture(scope="session")
+def sanitized(tmp_path_factory):
+    directory = programs.sanitized_dir()
+    site = _site(tmp_path_factory, "sanitized", directory) if directory else None
+    yield site
+    if site:
+        site.close()
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch, sanitized):
+    """The text and summary of each graph that the test compiles.
+
+    Afterwards each is also compiled by NVRTC, and run on made-up inputs under the sanitizers.
+    """
+    seen = []
+    compile_graph = _daemon.compile_graph
+
+    def note(graph, text):
+        program, summary = compile_graph(graph, text)
+        seen.append((text.source, summary))
+        return program, summary
+
+    monkeypatch.setattr(_daemon, "compile_graph", note)
+    monkeypatch.setattr(_errors, "_warned", set())
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    yield seen
+    monkeypatch.undo()
+    for source, summary in {source: summary for source, summary in seen}.items():
+        if not torch.cuda.is_available():
+            _native.compile(None, source, "sm_90", _install.nvrtc_dir())
+        # Made-up sizes could break what Dynamo guards, and made-up indices may be out of range.
+        if sanitized and not summary["opaque"] and "symbol " not in source:
+            complaint = sanitized.emulate(source, status=None)
+            assert not complaint or "out of bounds" in complaint or "needs PyTorch" in complaint

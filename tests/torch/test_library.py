@@ -1,0 +1,118 @@
+"""gcd.h from outside, on the emulator: no PyTorch is involved but as the source of right answers."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import programs
+
+F32 = 9
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int),
+        ("rank", c_int),
+        ("sizes", c_int64 * 12),
+        ("strides", c_int64 * 12),
+        ("owned", c_void_p),
+    )
+
+
+class Library:
+    def __init__(self):
+        self.gcd = ctypes.CDLL(programs.installed_dir() / "lib/libgcd.so")
+        self.gcd.gcd_last_error.restype = c_char_p
+        self.device = c_void_p()
+        self.check(self.gcd.gcd_device_open(-1, byref(self.device)))
+
+    def check(self, status):
+        if status:
+            raise RuntimeError(self.gcd.gcd_last_error().decode())
+
+    def compile(self, text):
+        graph, program = c_void_p(), c_void_p()
+        self.check(self.gcd.gcd_graph_parse(text.encode(), c_size_t(len(text)), byref(graph)))
+        status = self.gcd.gcd_compile(self.device, graph, byref(program))
+        self.gcd.gcd_graph_free(graph)
+        self.check(status)
+        return program
+
+    def run(self, program, *inputs):
+        given = (Tensor * len(inputs))(
+            *(Tensor(x.data_ptr(), F32, x.dim(), tuple(x.shape), x.stride()) for x in inputs)
+        )
+        output = Tensor()
+        self.check(
+            self.gcd.gcd_run(
+                program, given, c_size_t(len(inputs)), byref(output), c_size_t(1), None
+            )
+        )
+        result = torch.empty(output.sizes[: output.rank])
+        ctypes.memmove(result.data_ptr(), output.data, result.nbytes)
+        self.gcd.gcd_device_free(self.device, c_void_p(output.owned))
+        return result
+
+
+@pytest.fixture(scope="module")
+def library():
+    return Library()
+
+
+WITHOUT_PYTORCH = {
+    "convolution(%0, %1, %2, [2, 1], [1, 2], [1, 2], false, [0, 0], 2)": (
+        lambda x, w, b: F.conv2d(x, w, b, (2, 1), (1, 2), (1, 2), 2),
+        [(2, 4, 7, 8), (6, 2, 3, 2), (6,)],
+    ),
+    "convolution(%0, %1, none, [3])": (
+        lambda x, w: F.conv1d(x, w, stride=3),
+        [(2, 3, 20), (5, 3, 4)],
+    ),
+    "scaled_dot_product_attention(%0, %1, %2, none, 0.0, true, none, true)": (
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
+        [(2, 4, 12, 8), (2, 2, 12, 8), (2, 2, 12, 6)],
+    ),
+    "scaled_dot_product_attention(%0, %1, %1, %2, 0.0, false, 0.2)": (
+        lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask, scale=0.2),
+        [(3, 5, 8), (3, 11, 8), (5, 11)],
+    ),
+    "reshape(%0, [-1, 4])": (lambda x: x.reshape(-1, 4), [(6, 2)]),
+}
+
+
+@pytest.mark.parametrize("call", WITHOUT_PYTORCH)
+def test_call_without_stated_types(library, call):
+    function, shapes = WITHOUT_PYTORCH[call]
+    text = "".join(f"%{i} = input f32{list(shape)}\n" for i, shape in enumerate(shapes))
+    inputs = [torch.randn(shape) for shape in shapes]
+    program = library.compile(f"{text}%y = aten.{call}\noutput %y\n")
+    torch.testing.assert_close(library.run(program, *inputs), function(*inputs))
+
+
+def test_one_program_serves_every_size_and_alignment(library):
+    program = library.compile(
+        "symbol n from 0\n%x = input f32[n, 24]\n%y = aten.softmax.int(%x, 1)\n"
+        "%z = aten.sum.dim_IntList(%y, [0])\noutput %z"
+    )
+    for rows in (3, 0, 1, 70, 2000):
+        for start in (0, 1):
+            x = torch.randn(rows * 24 + 1)[start:][: rows * 24].view(rows, 24)
+            torch.testing.assert_close(library.run(program, x), x.softmax(1).sum(0))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ([torch.zeros(3, 5)], r"input 0 is f32\[3, 5\]\{5, 1\}, and the graph takes f32\[3, 4\]"),
+        ([torch.zeros(4, 3).t()], r"input 0 is f32\[3, 4\]\{1, 3\}"),
+        ([torch.zeros(9, 4)], "input 0 makes symbol 0 9, outside its range of 1 to 8"),
+        ([], "the graph has 1 inputs and 1 outputs, not 0 and 1"),
+    ],
+)
+def test_wrong_inputs(library, inputs, message):
+    program = library.compile("symbol n to 8\n%x = input f32[n, 4]\n%y = aten.neg(%x)\noutput %y")
+    with pytest.raises(RuntimeError, match=message):
+        library.run(program, *inputs)

@@ -1,0 +1,97 @@
+"""Each schedule on both sides of its thresholds, and how many kernels common patterns become."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.checks import check, rand, sweep
+
+ROWS = [(5, 10), (33, 31), (4, 64), (7, 264), (3, 768), (2, 1024), (3, 1032), (2, 2050)]
+LONG_ROWS = [(2, 4096), (1, 16385), (1, 32768), (1, 32776), (2, 70001), (1, 1 << 20)]
+COLUMNS = [(10, 1), (12, 3), (49, 64), (100, 257), (1024, 8), (1025, 40), (5000, 24), (40000, 2)]
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+def cases(shapes, one_in):
+    return list(sweep([(*shape, dtype) for shape in shapes for dtype in DTYPES], one_in))
+
+
+@pytest.mark.parametrize(("rows", "length", "dtype"), cases(ROWS + LONG_ROWS, 2))
+def test_rows(rows, length, dtype):
+    def function(x, y):
+        z = x + y
+        return z, z.softmax(-1), z.sum(-1) * 2, z.argmax(-1)
+
+    check(function, rand(rows, length, dtype=dtype), rand(length, dtype=dtype))
+
+
+@pytest.mark.parametrize(("length", "columns", "dtype"), cases(COLUMNS, 2))
+def test_columns(length, columns, dtype):
+    check(lambda x: (x.sum(0) + 1, x.softmax(0), x.argmin(0)), rand(length, columns, dtype=dtype))
+
+
+@pytest.mark.parametrize("length", [2, 31, 32, 33, 1000])
+def test_scans(length):
+    check(lambda x: ((x * 2).cumsum(1) + 1, x.cumsum(0)), rand(5, length, dtype=torch.int64))
+
+
+def test_long_sum_is_exact():
+    ones = torch.ones((), device=rand().device).expand(1 << 25)
+    assert torch.compile(lambda x: (x * 1).sum(), backend="gcd")(ones).item() == 1 << 25
+
+
+def rotary(x, cos):
+    x = x.view(2, 8, 4, 32).transpose(1, 2)
+    return x * cos + torch.cat([-x[..., 16:], x[..., :16]], -1) * cos
+
+
+def rms_norm(x, w):
+    wide = x.float()
+    return w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def residual_norm(x, y):
+    z = x + y
+    return z, F.layer_norm(z, (128,))
+
+
+PATTERNS = {
+    "bias_gelu": (1, lambda x, b: F.gelu(x + b), (16, 128), (128,)),
+    "swiglu": (1, lambda x: F.silu(x[:, :64]) * x[:, 64:], (16, 128)),
+    "rotary": (1, rotary, (2, 8, 128), (8, 32)),
+    "rms_norm": (1, rms_norm, (16, 128), (128,)),
+    "residual_norm": (1, residual_norm, (16, 128), (16, 128)),
+    "siblings": (1, lambda x: (x.exp(), x + 1, x.sum(1), x.amax(1)), (16, 128)),
+    "norm_relu_pool": (
+        1,
+        lambda x, m: F.max_pool2d(F.batch_norm(x, m, m * m).relu(), 3, 2, 1),
+        (2, 8, 12, 12),
+        (8,),
+    ),
+    "rows_then_columns": (2, lambda x: x.softmax(1).sum(0), (16, 128)),
+    "views_into_product": (0, lambda x, w: x.view(4, 4, 128)[1:3] @ w.t(), (16, 128), (8, 128)),
+    "update_in_place": (1, lambda p, g: p.mul_(0.9).add_(g, alpha=-0.1), (16, 128), (16, 128)),
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_kernel_count(name, graphs):
+    kernels, function, *shapes = PATTERNS[name]
+    check(function, *(rand(*shape, dtype=torch.bfloat16) for shape in shapes))
+    assert [summary["kernels"] for _, summary in graphs] == [kernels]
+
+
+@pytest.mark.gpu
+def test_indices_past_32_bits():
+    x = torch.zeros(2**31 + 8, dtype=torch.uint8, device="cuda")
+    x[-3] = 7
+    result, total = torch.compile(lambda x: (x + 1, x.sum()), backend="gcd", dynamic=False)(x)
+    assert result[-4:].tolist() == [1, 8, 1, 1] and total.item() == 7
+
+
+@pytest.mark.gpu
+def test_symbolic_size_grows_past_32_bits():
+    compiled = torch.compile(lambda x: x.flip(0) + 1, backend="gcd", dynamic=True)
+    for size in (100, 2**31 + 8):
+        x = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        x[1] = 7
+        assert compiled(x)[-3:].tolist() == [1, 8, 1]
