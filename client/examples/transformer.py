@@ -28,7 +28,7 @@ class Block(torch.nn.Module):
         q, k, v = self.qkv(self.norm(x)).view(*x.shape[:2], 3, HEADS, -1).permute(2, 0, 3, 1, 4)
         seen = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(seen.transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        return torch.add(x, self.mlp(x))
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ enum { MAX_WORKSPACE = 32 << 20, MAX_CHOICES = 4096 };
     X(cublasLtCreate)                                                                              \
     X(cublasLtDestroy)                                                                             \
     X(cublasLtGetStatusName)                                                                       \
-    X(cublasLtMatmul) X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute)         \
+    X(cublasLtMatmul)                                                                              \
+    X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute)                           \
         X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatrixLayoutSetAttribute)                   \
             X(cublasLtMatmulPreferenceInit_internal) X(cublasLtMatmulPreferenceSetAttribute)       \
                 X(cublasLtMatmulAlgoGetHeuristic)

@@ -10,10 +10,10 @@
     X(cuInit)                                                                                      \
     X(cuDriverGetVersion)                                                                          \
     X(cuGetErrorString)                                                                            \
-    X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain)                             \
-        X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData)    \
-            X(cuModuleGetFunction) X(cuModuleUnload) X(cuLaunchKernel) X(cuMemAllocAsync)          \
-                X(cuMemFreeAsync) X(cuMemcpy)
+    X(cuDeviceGet)                                                                                 \
+    X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)               \
+        X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleGetFunction)          \
+            X(cuModuleUnload) X(cuLaunchKernel) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpy)
 
 /* cuda.h renames some functions to their current versions, which takes a second expansion. */
 #define QUOTE(name) #name

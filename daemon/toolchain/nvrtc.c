@@ -14,8 +14,9 @@ const char nvrtc_flags[] = "--std=c++17 --fmad=false --no-cache";
     X(nvrtcCreateProgram)                                                                          \
     X(nvrtcCompileProgram)                                                                         \
     X(nvrtcDestroyProgram)                                                                         \
-    X(nvrtcGetErrorString) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetProgramLogSize)         \
-        X(nvrtcGetProgramLog) X(nvrtcVersion)
+    X(nvrtcGetErrorString)                                                                         \
+    X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog)          \
+        X(nvrtcVersion)
 
 struct Nvrtc {
 #define X(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)

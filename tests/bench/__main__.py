@@ -64,20 +64,20 @@ def main():
         sys.exit("the benchmark needs a GPU")
 
     backends = ["eager", "gcd"] + ([] if options.no_inductor else ["inductor"])
-    results = {}
-    for name in options.workloads or suite.WORKLOADS:
-        with tempfile.TemporaryDirectory() as directory:
-            results[name] = run_workload(name, backends, options.repeats, directory)
     setup = {
-        "card": results[name]["gcd"]["card"],
         "torch": torch.__version__,
         "gcd": torch_gcd._native.version,
         "cores": len(os.sched_getaffinity(0)),
     }
+    results = {}
+    for name in options.workloads or suite.WORKLOADS:
+        with tempfile.TemporaryDirectory() as directory:
+            results[name] = run_workload(name, backends, options.repeats, directory)
+        setup["card"] = results[name]["gcd"]["card"]
+        if options.json:  # a run that is cut short keeps what it has
+            options.json.write_text(json.dumps(setup | {"workloads": results}, indent=1))
     print(", ".join(f"{key} {value}" for key, value in setup.items()), end="\n\n")
     print(report.tables(results))
-    if options.json:
-        options.json.write_text(json.dumps(setup | {"workloads": results}, indent=1))
     sys.exit(not all(result["gcd"]["agrees"] for result in results.values()))
 
 

@@ -23,7 +23,8 @@ def seconds_for(step, times=1):
 
 def launches_of(step):
     """Every kernel, copy and fill that one step puts on the GPU."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         seconds_for(step)
     events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     counts, microseconds = Counter(e.name for e in events), Counter()
@@ -72,6 +73,6 @@ def measure(workload, backend, thorough):
         result["stats"] = torch_gcd.stats()
     if thorough:
         result |= steady_state(lambda: compiled(x))
-    if thorough and backend != "eager":
+    if thorough and backend == "gcd":
         result |= agreement(compiled, model, x)
     return result

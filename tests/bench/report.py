@@ -10,7 +10,7 @@ def inside_gcd(run):
 
 
 def summarise(runs, floor):
-    """One backend's figures. The floor is noisy, so gcd is never credited with less than it spent."""
+    """One backend's figures. The floor is noisy, so gcd never counts as less than it spent."""
 
     def added(run):
         return max(run["first_step"] - floor, inside_gcd(run) if "stats" in run else 0)

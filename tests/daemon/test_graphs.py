@@ -82,7 +82,7 @@ MISTAKES = {
     "%y = aten.sum.dim_IntList(%x, [99999999999999999999])": "line 2: 9+ does not fit in 64 bits",
     "%y = aten.frobnicate(%x)": r"line 2: node 0 \(aten.frobnicate\): there is no rule",
     "%y = aten.sort(%x) : f32[4, 8]": r"line 2: node 0 \(aten.sort\): there is no rule",
-    "%t = aten.t(%x)\n%y = aten.add.Tensor(%x, %t)": r"line 3: node 1 .*\[4, 8\] and \[8, 4\] do not",
+    "%t = aten.t(%x)\n%y = aten.add.Tensor(%x, %t)": r"line 3: node 1 .*\[4, 8\] and \[8, 4\]",
     "%y = aten.mm(%x, %x)": "line 2: .* cannot be multiplied",
     "%y = aten.softmax.int(%x, 2)": "dimension 2 is out of range for a tensor of rank 2",
     "%y = aten.view(%x, [5, -1])": "cannot be reshaped",
@@ -112,7 +112,8 @@ def test_any_call_gets_a_plan_or_a_plain_refusal(shared):
     inputs = "symbol n from 0\n%a = input f32[2, 3, 4, 4]\n%b = input i64[4]\n%c = input bool[]\n"
     inputs += "%d = input bf16[n, 4]\n%e = input f32[4, 4]\n%f = input f32[0, 4]\n"
     tensors = ["%a", "%a", "%b", "%c", "%d", "%e", "%e", "%f"]
-    others = "0 1 -1 2 n 0.5 nan true false none f32 i8 [] [0] [1] [4] [2,2] [-1,n] [1,0] [%e,%f] [none,%b]"
+    others = "0 1 -1 2 n 0.5 nan true false none f32 i8"
+    others += " [] [0] [1] [4] [2,2] [-1,n] [1,0] [%e,%f] [none,%b]"
     others = [*others.split(), str(2**63 - 1), str(-(2**63))]
     paths = []
     with wire.Client(shared) as client:

@@ -44,7 +44,7 @@ class Site:
         return subprocess.Popen(command, env=self.environment(**env or {}), **pipes)
 
     def run(self, program, *args, text="", status=0, env=None):
-        """Returns what it printed: on standard output if it is to succeed, else on standard error."""
+        """Returns its standard output if it is to succeed, and else its standard error."""
         process = self.start(program, *args, env=env)
         given = text.encode() if isinstance(text, str) else text
         out, err = (data.decode(errors="replace") for data in process.communicate(given, 600))

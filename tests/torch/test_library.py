@@ -1,4 +1,4 @@
-"""gcd.h from outside, on the emulator: no PyTorch is involved but as the source of right answers."""
+"""gcd.h from outside, on the emulator: PyTorch only supplies the right answers."""
 
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p

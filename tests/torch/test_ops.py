@@ -353,9 +353,12 @@ def test_special_values():
 
     def function(x):
         choices = x.clamp(-1, 1), x.maximum(x.flip(1)), x.relu(), x.argmax(1), x.argmin(1)
-        return *choices, x.amax(1), x.softmax(1), x * 0, x // 1, x.sinh().isinf(), x + inf
+        return *choices, x.amax(1), x.softmax(1), x * 0, x // 1, x + inf
 
     check(function, x)
+    # CPU eager overflows here, and CUDA does not.
+    near_overflow = torch.compile(torch.sinh, backend="gcd")(tensor([88.85]))
+    assert near_overflow.item() == pytest.approx(1.9321e38, rel=1e-4)
 
 
 def test_python_division():

@@ -21,6 +21,8 @@ _RESHAPES_IN_PLACE = {
     aten.transpose_: aten.transpose,
     aten.unsqueeze_: aten.unsqueeze,
 }
+# `x[i] = 4` reaches these with the number in a CPU tensor, which may as well be on x's device.
+_ASSIGNMENTS = (aten.fill_.Tensor, aten.index_put_.default)
 
 
 @functools.cache
@@ -40,6 +42,10 @@ def _only_asks(op: _private.OpOverload, result: Any) -> bool:
     return not any(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
 
 
+def _is_number(constant: torch.Tensor) -> bool:
+    return not _private.is_fake(constant) and constant.is_cpu and constant.numel() == 1
+
+
 class _Recorder(_private.TorchDispatchMode):
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         super().__init__()
@@ -47,10 +53,24 @@ class _Recorder(_private.TorchDispatchMode):
         self.node: Any = None  # the FX node that is running
         self.values = {id(fake): graph.add_input(fake) for fake in inputs}
         self.inputs = set(graph.inputs)
+        self.numbers: dict[int, tuple[torch.Tensor, Any]] = {}  # one-element constants, until used
+
+    def fill(self, fake: torch.Tensor, number: Any) -> Any:
+        named = {"dtype": fake.dtype, "device": fake.device}
+        args = (list(fake.shape), number)
+        return self.graph.add_call(aten.full.default, args, named, fake, self.node)
+
+    def assigned(self, leaf: Any) -> Any:
+        if id(leaf) not in self.numbers or leaf.dim():
+            return self.value(leaf)
+        twin = torch.empty((), dtype=leaf.dtype, device=self.graph.device)
+        return self.fill(twin, self.numbers[id(leaf)][1])
 
     def value(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
+        if id(leaf) in self.numbers:
+            self.values[id(leaf)] = self.fill(*self.numbers.pop(id(leaf)))
         if id(leaf) not in self.values:
             if _private.is_fake(leaf):
                 raise NotDirect(
@@ -67,6 +87,10 @@ class _Recorder(_private.TorchDispatchMode):
             return func(*args, **kwargs)
         if _is_expanded(func):
             return _private.expand(self, func, args, kwargs)
+        if func is aten.lift_fresh.default and _is_number(args[0]):
+            result = func(*args)
+            self.numbers[id(result)] = result, _private.number_in(args[0])
+            return result
         op, operands, named = self.restate(func, args, kwargs)
         result = func(*args, **kwargs)
         if not _only_asks(func, result):
@@ -81,10 +105,9 @@ class _Recorder(_private.TorchDispatchMode):
         """The call as the graph is to have it."""
         if op is aten.lift_fresh.default and not _private.is_fake(constant := args[0]):
             # Each run needs its own copy of a constant, which it may go on to change.
-            if constant.numel() != 1 or not constant.is_cpu:
-                return aten.clone.default, (self.value(constant),), {}
-            fill = (list(constant.shape), _private.number_in(constant))
-            return aten.full.default, fill, {"dtype": constant.dtype, "device": constant.device}
+            return aten.clone.default, (self.value(constant),), {}
+        if op in _ASSIGNMENTS and args[0].device == self.graph.device:
+            args = (self.value(args[0]), *map_leaves(self.assigned, args[1:]))
         args, kwargs = map_leaves(self.value, (args, kwargs))
         if torch.Tag.inplace_view in op.tags:
             if op.overloadpacket not in _RESHAPES_IN_PLACE or args[0] in self.inputs:

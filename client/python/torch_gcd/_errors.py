@@ -15,7 +15,7 @@ class GcdWarning(RuntimeWarning):
 
 
 class NotDirect(Exception):
-    """The graph must go through AOTAutograd. `reason` is the name under which gcd-stat counts it."""
+    """The graph must go through AOTAutograd. gcd-stat counts it under the name `reason`."""
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")

@@ -1,8 +1,8 @@
 """A graph as both routes record it.
 
 A *native* value is a tensor that a plan can hold. Any other is *foreign*: it is on another device,
-or of another dtype or layout, or of a size that depends on data, or no tensor at all. Foreign values
-stay in Python, and the calls that touch them are opaque steps.
+or of another dtype or layout, or of a size that depends on data, or no tensor at all. Foreign
+values stay in Python, and the calls that touch them are opaque steps.
 """
 
 from collections.abc import Callable, Iterator

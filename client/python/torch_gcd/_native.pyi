@@ -28,7 +28,7 @@ def compile(
     device: object | None, text: str, target: str, nvrtc_dir: str | None, /
 ) -> tuple[object, Summary]: ...
 
-# An output is a tensor's capsule, an integer, or (kind, origin, sizes, strides, offset) for an alias.
+# An output is a tensor's capsule, an integer, or an alias: (kind, origin, sizes, strides, offset).
 def run(
     program: object,
     inputs: list[Any],

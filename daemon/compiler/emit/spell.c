@@ -124,7 +124,7 @@ const char *spell_name(Emitter *e, const Scalar *scalar) {
     int *number = &e->placements[scalar->id].number;
     if (!*number)
         *number = ++e->names;
-    return FORMAT(e, "%c%d", scalar->kind == SCALAR_ATOM ? 'i' : 'v', *number);
+    return FORMAT(e, "%c%d", scalar->kind == SCALAR_ATOM ? 'k' : 'v', *number);
 }
 
 const char *spell_subscripts(const Emitter *e, const Scalar *scalar, bool extents) {

@@ -107,7 +107,11 @@ static Node *variance(Site *s) {
     Reduction r = read_reduction(s, 1, 3);
     Node *x = arg_float(s, 0), *centre = formula_mean(s, x, r.axes);
     Node *freedom = opk(s, OP_SUB, formula_count(s, x, r.axes), arg_real(s, 2, 1));
-    Node *result = op2(s, OP_DIV, formula_spread(s, x, centre, r.axes), opk(s, OP_MAX, freedom, 0));
+    /* Far from zero the mean's own rounding would count as spread, so it is centred once more. */
+    Node *distance = op2(s, OP_SUB, x, centre);
+    Node *spread = x == r.x ? formula_spread(s, distance, formula_mean(s, distance, r.axes), r.axes)
+                            : formula_spread(s, x, centre, r.axes);
+    Node *result = op2(s, OP_DIV, spread, opk(s, OP_MAX, freedom, 0));
     site_yield(s, finish(s, r, centre, r.x->dtype));
     return finish(s, r, s->rule->op == OP_SQRT ? op1(s, OP_SQRT, result) : result, r.x->dtype);
 }
