@@ -14,15 +14,14 @@
 
 enum { MAX_WORKSPACE = 32 << 20, MAX_CHOICES = 4096 };
 
-#define FUNCTIONS(X)                                                                               \
-    X(cublasLtCreate)                                                                              \
-    X(cublasLtDestroy)                                                                             \
-    X(cublasLtGetStatusName)                                                                       \
-    X(cublasLtMatmul)                                                                              \
-    X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute)                           \
-        X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatrixLayoutSetAttribute)                   \
-            X(cublasLtMatmulPreferenceInit_internal) X(cublasLtMatmulPreferenceSetAttribute)       \
-                X(cublasLtMatmulAlgoGetHeuristic)
+// clang-format off
+#define FUNCTIONS(X) \
+    X(cublasLtCreate) X(cublasLtDestroy) X(cublasLtGetStatusName) X(cublasLtMatmul) \
+    X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute) \
+    X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatrixLayoutSetAttribute) \
+    X(cublasLtMatmulPreferenceInit_internal) X(cublasLtMatmulPreferenceSetAttribute) \
+    X(cublasLtMatmulAlgoGetHeuristic)
+// clang-format on
 
 /* A matrix as cuBLASLt sees it in memory. */
 typedef struct {

@@ -6,14 +6,13 @@
 
 #include "client/lib/cublas.h"
 
-#define FUNCTIONS(X)                                                                               \
-    X(cuInit)                                                                                      \
-    X(cuDriverGetVersion)                                                                          \
-    X(cuGetErrorString)                                                                            \
-    X(cuDeviceGet)                                                                                 \
-    X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)               \
-        X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleGetFunction)          \
-            X(cuModuleUnload) X(cuLaunchKernel) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpy)
+// clang-format off
+#define FUNCTIONS(X) \
+    X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetAttribute) \
+    X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) \
+    X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) \
+    X(cuLaunchKernel) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpy)
+// clang-format on
 
 /* cuda.h renames some functions to their current versions, which takes a second expansion. */
 #define QUOTE(name) #name

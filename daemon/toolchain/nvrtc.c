@@ -10,13 +10,12 @@
  * load the driver, which the daemon does without. */
 const char nvrtc_flags[] = "--std=c++17 --fmad=false --no-cache";
 
-#define FUNCTIONS(X)                                                                               \
-    X(nvrtcCreateProgram)                                                                          \
-    X(nvrtcCompileProgram)                                                                         \
-    X(nvrtcDestroyProgram)                                                                         \
-    X(nvrtcGetErrorString)                                                                         \
-    X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog)          \
-        X(nvrtcVersion)
+// clang-format off
+#define FUNCTIONS(X) \
+    X(nvrtcCreateProgram) X(nvrtcCompileProgram) X(nvrtcDestroyProgram) X(nvrtcGetErrorString) \
+    X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
+    X(nvrtcVersion)
+// clang-format on
 
 struct Nvrtc {
 #define X(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)

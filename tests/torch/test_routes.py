@@ -1,5 +1,6 @@
 """Which way a graph takes, opaque steps, and what the user is told."""
 
+import gc
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import torch_gcd
 from support.checks import DEVICE, Counting, check, compare, rand, tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 @torch.library.custom_op("gcd_test::halves", mutates_args=())
@@ -267,3 +269,12 @@ def test_products_of_awkward_shapes(dtype):
         ]
 
     check(function, rand(7, 40, dtype=dtype), rand(40, 64, dtype=dtype), rand(65, dtype=dtype))
+
+
+def test_a_call_keeps_no_tensor():
+    x = rand(8, 8)
+    outputs = torch.compile(lambda x: (x + 1, x.sort().values * 2), backend="gcd")(x)
+    storages = [StorageWeakRef(t.untyped_storage()) for t in (x, *outputs)]
+    del x, outputs
+    gc.collect()
+    assert all(storage.expired() for storage in storages)

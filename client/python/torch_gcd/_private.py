@@ -32,8 +32,8 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 # Running
 
 to_capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+# Its namesake for a single capsule never drops the handle, and so leaks the tensor.
 from_capsules = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
-from_capsule = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 

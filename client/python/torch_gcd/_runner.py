@@ -169,7 +169,7 @@ class Runner:
         if self._twins[position] < position:
             return results[self._twins[position]]
         if not isinstance(made, tuple):
-            return made if isinstance(made, int) else _private.from_capsule(made)
+            return made if isinstance(made, int) else _private.from_capsules([made])[0]
         kind, number, sizes, strides, offset = made
         base = results[number] if kind == _VIEW_OF_OUTPUT else tensors[number]
         if kind == _INPUT:
