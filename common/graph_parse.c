@@ -221,6 +221,11 @@ static void parse_allow(Parser *p) {
         lexer_fail_expecting(p->lexer, "'tf32' or 'reduced_precision_sums'");
 }
 
+static void parse_require(Parser *p) {
+    lexer_expect(p->lexer, "determinism");
+    p->graph->deterministic = true;
+}
+
 static void parse_default(Parser *p) {
     if (!dtype_is_float(seen_dtype(p)))
         lexer_fail_expecting(p->lexer, "a float dtype");
@@ -258,6 +263,10 @@ static void parse_input(Parser *p, size_t names) {
         input->kind_case = GCD__INPUT__KIND_SCALAR;
         input->scalar = parse_size(p);
     }
+    if (lexer_accept(p->lexer, "requires_grad"))
+        input->role = GCD__INPUT__ROLE__REQUIRES_GRAD;
+    else if (lexer_accept(p->lexer, "seed"))
+        input->role = GCD__INPUT__ROLE__SEED;
     ADD(p->arena, p->graph, inputs, input);
 }
 
@@ -265,6 +274,13 @@ static void parse_call(Parser *p, size_t names) {
     Call *call = MESSAGE(p->arena, call);
     PUSH(p->arena, p->lines, p->lexer->token.line);
     call->results = (uint32_t)names;
+    call->no_grad = lexer_accept(p->lexer, "no_grad");
+    if (lexer_accept(p->lexer, "recompute")) {
+        int64_t region = parse_digits(p, false);
+        if (region < 1 || region > MAX_CALLS)
+            lexer_fail(p->lexer, "regions are numbered from 1 to %d", MAX_CALLS);
+        call->region = (uint32_t)region;
+    }
     call->opaque = lexer_accept(p->lexer, "opaque");
     call->op = lexer_expect_kind(p->lexer, TOKEN_NAME, "an op such as aten.relu").text;
     char *overload = strrchr(call->op, '.');
@@ -315,6 +331,8 @@ ParsedGraph graph_parse(Arena *arena, const char *text, size_t length) {
     while (lexer.token.kind != TOKEN_END) {
         if (lexer_accept(&lexer, "allow"))
             parse_allow(&p);
+        else if (lexer_accept(&lexer, "require"))
+            parse_require(&p);
         else if (lexer_accept(&lexer, "default"))
             parse_default(&p);
         else if (lexer_accept(&lexer, "symbol"))

@@ -37,7 +37,10 @@ static void print_call(Text *text, const Graph *graph, const Call *call, size_t 
         text_separate(text, i);
         text_add(text, "%%%zu", first_value + i);
     }
-    text_add(text, "%s%s%s(", call->results ? " = " : "", call->opaque ? "opaque " : "", call->op);
+    text_add(text, "%s%s", call->results ? " = " : "", call->no_grad ? "no_grad " : "");
+    if (call->region)
+        text_add(text, "recompute %u ", call->region);
+    text_add(text, "%s%s(", call->opaque ? "opaque " : "", call->op);
     for (size_t a = 0; a < call->n_args; a++) {
         const Arg *arg = call->args[a];
         text_separate(text, a);
@@ -60,6 +63,7 @@ static void print_call(Text *text, const Graph *graph, const Call *call, size_t 
 void graph_print(Text *text, const Graph *graph) {
     text_put(text, graph->tf32 ? "allow tf32\n" : "");
     text_put(text, graph->reduced_precision_sums ? "allow reduced_precision_sums\n" : "");
+    text_put(text, graph->deterministic ? "require determinism\n" : "");
     if (graph->default_float && (DType)graph->default_float != F32)
         text_add(text, "default %s\n", dtype_info((DType)graph->default_float)->name);
     for (size_t i = 0; i < graph->n_symbols; i++) {
@@ -76,7 +80,9 @@ void graph_print(Text *text, const Graph *graph) {
             size_print_type(text, graph->exprs, input->tensor);
         else
             size_print(text, graph->exprs, input->scalar);
-        text_put(text, "\n");
+        text_put(text, input->role == GCD__INPUT__ROLE__REQUIRES_GRAD ? " requires_grad\n"
+                       : input->role == GCD__INPUT__ROLE__SEED        ? " seed\n"
+                                                                      : "\n");
     }
     size_t values = graph->n_inputs;
     for (size_t i = 0; i < graph->n_calls; i++) {

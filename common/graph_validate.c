@@ -87,6 +87,22 @@ static void check_type(const Validator *v, const Type *type) {
         REQUIRE(v, !type->offset, "only a view can have an offset");
 }
 
+static void check_input(const Validator *v, const Input *input) {
+    REQUIRE(v, input->kind_case, "it is neither a tensor nor a scalar");
+    const Type *type = input->kind_case == GCD__INPUT__KIND_TENSOR ? input->tensor : NULL;
+    if (type)
+        check_type(v, type);
+    else
+        check_size(v, input->scalar);
+    if (input->role == GCD__INPUT__ROLE__REQUIRES_GRAD)
+        REQUIRE(v, type && dtype_is_float((DType)type->dtype),
+                "only a float tensor can require a gradient");
+    else if (input->role == GCD__INPUT__ROLE__SEED)
+        REQUIRE(v, type && (DType)type->dtype == I64 && !type->n_sizes, "a seed must be an i64[]");
+    else
+        REQUIRE(v, !input->role, "unknown role %d", input->role);
+}
+
 static void check_item(const Validator *v, const Item *item) {
     if (item->kind_case == GCD__ITEM__KIND_VALUE)
         check_value(v, item->value);
@@ -133,14 +149,8 @@ void graph_validate(Arena *arena, const Graph *graph) {
     check_exprs(&v);
 
     v.place = "input";
-    for (v.position = 0; v.position < graph->n_inputs; v.position++) {
-        const Input *input = graph->inputs[v.position];
-        REQUIRE(&v, input->kind_case, "it is neither a tensor nor a scalar");
-        if (input->kind_case == GCD__INPUT__KIND_TENSOR)
-            check_type(&v, input->tensor);
-        else
-            check_size(&v, input->scalar);
-    }
+    for (v.position = 0; v.position < graph->n_inputs; v.position++)
+        check_input(&v, graph->inputs[v.position]);
     v.values = graph->n_inputs;
 
     v.place = "node";

@@ -18,7 +18,10 @@ static void print_views(Text *text, const Plan *plan, View *const *views, size_t
     for (size_t i = 0; i < count; i++) {
         text_separate(text, i);
         text_add(text, "b%u ", views[i]->buffer);
-        size_print_type(text, plan->exprs, views[i]->type);
+        if (views[i]->type)
+            size_print_type(text, plan->exprs, views[i]->type);
+        else
+            text_put(text, "token");
     }
 }
 
@@ -30,19 +33,25 @@ static void print_call(Text *text, const Plan *plan, View *const *operands, size
     print_views(text, plan, results, n_results);
 }
 
-static void print_launch(Text *text, const Artifact *artifact, const Gcd__Launch *launch) {
-    text_add(text, "kernel    %u %s<<<", launch->kernel, artifact->kernels[launch->kernel]);
-    size_print(text, artifact->forward->exprs, launch->blocks);
-    text_add(text, ", %u>>>(", launch->threads);
-    for (size_t i = 0; i < launch->n_buffers; i++)
-        text_add(text, "%sb%u", i ? ", " : "", launch->buffers[i]);
-    for (size_t i = 0; i < launch->n_symbols; i++)
-        text_add(text, ", s%u", launch->symbols[i]);
-    text_put(text, ")");
+static void print_launch(Text *text, const Artifact *artifact, const Plan *plan,
+                         const Gcd__Launch *launch) {
+    text_add(text, "kernel    %u %s", launch->kernel, artifact->kernels[launch->kernel]);
+    for (size_t k = 0; k < launch->n_parts; k++) {
+        const Gcd__Part *part = launch->parts[k];
+        text_put(text, launch->capacity ? "\n            <<<" : "<<<");
+        size_print(text, plan->exprs, part->blocks);
+        text_add(text, ", %u>>>(", launch->threads);
+        for (size_t i = 0; i < part->n_buffers; i++)
+            text_add(text, "%sb%u", i ? ", " : "", part->buffers[i]);
+        for (size_t i = 0; i < part->n_integers; i++) {
+            text_put(text, ", ");
+            size_print(text, plan->exprs, part->integers[i]);
+        }
+        text_put(text, ")");
+    }
 }
 
-static void print_step(Text *text, const Artifact *artifact, const Step *step) {
-    const Plan *plan = artifact->forward;
+static void print_step(Text *text, const Artifact *artifact, const Plan *plan, const Step *step) {
     switch (step->kind_case) {
     case GCD__STEP__KIND_ALLOCATE: {
         const Gcd__Buffer *buffer = plan->buffers[step->allocate];
@@ -52,7 +61,7 @@ static void print_step(Text *text, const Artifact *artifact, const Step *step) {
         break;
     }
     case GCD__STEP__KIND_FREE: text_add(text, "free      b%u", step->free); break;
-    case GCD__STEP__KIND_LAUNCH: print_launch(text, artifact, step->launch); break;
+    case GCD__STEP__KIND_LAUNCH: print_launch(text, artifact, plan, step->launch); break;
     case GCD__STEP__KIND_MATMUL: {
         const Gcd__Matmul *matmul = step->matmul;
         text_put(text, "matmul    ");
@@ -62,7 +71,8 @@ static void print_step(Text *text, const Artifact *artifact, const Step *step) {
     }
     case GCD__STEP__KIND_LIBRARY: {
         const Gcd__Library *call = step->library;
-        text_add(text, "library   %s", plan_library_name(call->op));
+        text_add(text, "library   %s%s", plan_library_name(call->op),
+                 call->backward ? "_backward" : "");
         print_call(text, plan, call->operands, call->n_operands, call->results, call->n_results);
         break;
     }
@@ -81,7 +91,9 @@ static void print_step(Text *text, const Artifact *artifact, const Step *step) {
 static void print_input(Text *text, const Plan *plan, size_t position) {
     const Gcd__Parameter *parameter = plan->inputs[position];
     text_add(text, "input     b%zu ", position);
-    if (parameter->input->kind_case == GCD__INPUT__KIND_TENSOR)
+    if (!parameter->input)
+        text_put(text, "token");
+    else if (parameter->input->kind_case == GCD__INPUT__KIND_TENSOR)
         size_print_type(text, plan->exprs, parameter->input->tensor);
     else
         size_print(text, plan->exprs, parameter->input->scalar);
@@ -89,24 +101,28 @@ static void print_input(Text *text, const Plan *plan, size_t position) {
              parameter->mutated ? " mutated" : "");
 }
 
-static void print_output(Text *text, const Plan *plan, const Gcd__Output *output) {
+static void print_output(Text *text, const Plan *plan, const Output *output, bool saved) {
     static const char *const kinds[] = {
         [GCD__OUTPUT__KIND__INPUT] = "input",
         [GCD__OUTPUT__KIND__VIEW_OF_INPUT] = "a view of input",
         [GCD__OUTPUT__KIND__VIEW_OF_OUTPUT] = "a view of output",
     };
-    text_put(text, "output    ");
+    text_put(text, saved ? "save      " : "output    ");
     if (output->kind == GCD__OUTPUT__KIND__SCALAR)
         size_print(text, plan->exprs, output->scalar);
+    else if (output->kind == GCD__OUTPUT__KIND__NONE)
+        text_put(text, "none");
     else
         print_views(text, plan, &output->view, 1);
+    text_put(text, output->requires_grad ? " requires_grad" : "");
+    if (output->fate_case)
+        text_add(text, "  # to be copied to input %u", output->copied_to);
     if ((size_t)output->kind < COUNT_OF(kinds) && kinds[output->kind])
         text_add(text, "  # %s %u", kinds[output->kind], output->origin);
     text_put(text, "\n");
 }
 
-void plan_print(Text *text, const Artifact *artifact) {
-    const Plan *plan = artifact->forward;
+static void print_plan(Text *text, const Artifact *artifact, const Plan *plan, size_t saved) {
     for (size_t i = 0; i < plan->n_inputs; i++)
         print_input(text, plan, i);
     for (size_t i = 0; i < plan->n_narrow_extents; i++) {
@@ -115,9 +131,17 @@ void plan_print(Text *text, const Artifact *artifact) {
         text_add(text, " <= %d\n", NARROW_LIMIT);
     }
     for (size_t i = 0; i < plan->n_steps; i++)
-        print_step(text, artifact, plan->steps[i]);
+        print_step(text, artifact, plan, plan->steps[i]);
     for (size_t i = 0; i < plan->n_outputs; i++)
-        print_output(text, plan, plan->outputs[i]);
+        print_output(text, plan, plan->outputs[i], i + saved >= plan->n_outputs);
+}
+
+void plan_print(Text *text, const Artifact *artifact) {
+    print_plan(text, artifact, artifact->forward, artifact->saved);
+    if (artifact->backward) {
+        text_put(text, "backward\n");
+        print_plan(text, artifact, artifact->backward, 0);
+    }
     for (size_t i = 0; i < artifact->n_passes; i++)
         text_add(text, "pass      %s: %u applications\n", artifact->passes[i]->name,
                  artifact->passes[i]->applications);

@@ -10,13 +10,11 @@ typedef struct {
     bool *live; /* by buffer */
 } Checker;
 
-static void require(const Checker *c, bool condition, const char *fault) {
-    if (!condition)
-        arena_fail(c->arena, ERROR_COMPILER, "the plan is faulty: %s", fault);
-}
+#define REQUIRE(c, condition, fault)                                                               \
+    ((condition) ? (void)0 : arena_fail((c)->arena, ERROR_COMPILER, "the plan is faulty: " fault))
 
 static void check_size(const Checker *c, Size size, size_t entries) {
-    require(c, size_is_constant(size) || size_entry(size) < entries, "a size does not exist");
+    REQUIRE(c, size_is_constant(size) || size_entry(size) < entries, "a size does not exist");
 }
 
 static void check_sizes(const Checker *c, const Size *sizes, size_t count) {
@@ -25,21 +23,20 @@ static void check_sizes(const Checker *c, const Size *sizes, size_t count) {
 }
 
 static void check_type(const Checker *c, const Type *type) {
-    require(c, type && dtype_is_valid(type->dtype), "a tensor has no type");
-    require(c, type->n_sizes <= MAX_RANK && type->n_strides == type->n_sizes, "a rank is wrong");
+    REQUIRE(c, type && dtype_is_valid(type->dtype), "a tensor has no type");
+    REQUIRE(c, type->n_sizes <= MAX_RANK && type->n_strides == type->n_sizes, "a rank is wrong");
     check_sizes(c, type->sizes, type->n_sizes);
     check_sizes(c, type->strides, type->n_strides);
     check_sizes(c, &type->offset, 1);
 }
 
 static void check_use(const Checker *c, uint32_t buffer) {
-    require(c, buffer < c->plan->n_buffers && c->live[buffer], "a buffer is used while it is dead");
+    REQUIRE(c, buffer < c->plan->n_buffers && c->live[buffer], "a buffer is used while it is dead");
 }
 
 static void check_birth(const Checker *c, uint32_t buffer) {
-    require(c, buffer >= c->plan->n_inputs && buffer < c->plan->n_buffers && !c->live[buffer],
+    REQUIRE(c, buffer >= c->plan->n_inputs && buffer < c->plan->n_buffers && !c->live[buffer],
             "a buffer is allocated twice");
-    require(c, dtype_is_valid(c->plan->buffers[buffer]->dtype), "a buffer has no dtype");
     check_sizes(c, &c->plan->buffers[buffer]->elements, 1);
     c->live[buffer] = true;
 }
@@ -47,47 +44,66 @@ static void check_birth(const Checker *c, uint32_t buffer) {
 static void check_views(const Checker *c, View *const *views, size_t count,
                         void (*check_buffer)(const Checker *, uint32_t)) {
     for (size_t i = 0; i < count; i++) {
-        require(c, views[i], "a view is missing");
+        REQUIRE(c, views[i], "a view is missing");
         check_buffer(c, views[i]->buffer);
-        check_type(c, views[i]->type);
+        if (views[i]->type)
+            check_type(c, views[i]->type);
     }
 }
 
 static void check_launch(const Checker *c, const Gcd__Launch *launch) {
-    require(c, launch->kernel < c->artifact->n_kernels, "a kernel does not exist");
-    require(c, launch->n_buffers + launch->n_symbols <= MAX_PARAMETERS, "too many parameters");
-    check_sizes(c, &launch->blocks, 1);
-    for (size_t i = 0; i < launch->n_buffers; i++)
-        check_use(c, launch->buffers[i]);
-    for (size_t i = 0; i < launch->n_symbols; i++)
-        require(c, launch->symbols[i] < c->plan->n_symbols, "a symbol does not exist");
+    REQUIRE(c, launch->kernel < c->artifact->n_kernels, "a kernel does not exist");
+    REQUIRE(c, launch->n_parts && launch->n_parts <= (launch->capacity ? launch->capacity : 1),
+            "a launch has too many parts, or none");
+    size_t words = launch->parts[0]->n_buffers + launch->parts[0]->n_integers;
+    REQUIRE(c, words <= MAX_PARAMETERS && (1 + words) * launch->capacity <= MAX_TABLE_WORDS,
+            "too many parameters");
+    for (size_t k = 0; k < launch->n_parts; k++) {
+        const Gcd__Part *part = launch->parts[k];
+        REQUIRE(c, part->n_buffers + part->n_integers == words, "the parts of a launch differ");
+        check_sizes(c, &part->blocks, 1);
+        check_sizes(c, part->integers, part->n_integers);
+        for (size_t i = 0; i < part->n_buffers; i++)
+            check_use(c, part->buffers[i]);
+    }
 }
 
 static void check_matmul(const Checker *c, const Gcd__Matmul *matmul) {
     View *const views[] = {matmul->a, matmul->b, matmul->out, matmul->bias};
     check_views(c, views, matmul->bias ? 4 : 3, check_use);
     for (int i = 0; i < 3; i++)
-        require(c, views[i]->type->n_sizes == 3, "a matrix is not a batch of matrices");
+        REQUIRE(c, views[i]->type && views[i]->type->n_sizes == 3,
+                "a matrix is not a batch of matrices");
+}
+
+static bool has_right_arguments(const Gcd__Library *call) {
+    if (call->op == GCD__LIBRARY__OP__CONVOLUTION)
+        return call->n_operands == 2u + call->backward && call->operands[0]->type &&
+               call->n_integers + 6 == 4 * call->operands[0]->type->n_sizes && call->wanted < 4;
+    size_t least = call->backward ? 5 + plan_token_count(call->op) : 3;
+    return (unsigned)call->op <= GCD__LIBRARY__OP__ATTENTION_CPU && call->n_operands - least <= 1 &&
+           call->n_integers == 1 && call->n_reals && call->wanted < 16;
 }
 
 static void check_library(const Checker *c, const Gcd__Library *call) {
     check_views(c, call->operands, call->n_operands, check_use);
     check_views(c, call->results, call->n_results, check_birth);
-    bool fits =
-        call->op == GCD__LIBRARY__OP__CONVOLUTION
-            ? call->n_operands == 2 && call->n_integers + 6 == 4 * call->operands[0]->type->n_sizes
-            : (call->n_operands == 3 || call->n_operands == 4) && call->n_integers == 1;
-    require(c,
-            fits && call->n_results == 1 && (unsigned)call->op <= GCD__LIBRARY__OP__ATTENTION_CPU,
-            "a library step has the wrong arguments");
+    REQUIRE(
+        c, has_right_arguments(call) && call->n_results == (size_t)__builtin_popcount(call->wanted),
+        "a library step has the wrong arguments");
 }
 
 static void check_step(const Checker *c, const Step *step) {
     switch (step->kind_case) {
-    case GCD__STEP__KIND_ALLOCATE: check_birth(c, step->allocate); break;
+    case GCD__STEP__KIND_ALLOCATE:
+        check_birth(c, step->allocate);
+        REQUIRE(c, dtype_is_valid(c->plan->buffers[step->allocate]->dtype),
+                "a buffer has no dtype");
+        break;
     case GCD__STEP__KIND_FREE:
         check_use(c, step->free);
-        require(c, step->free >= c->plan->n_inputs, "an input is freed");
+        REQUIRE(c, step->free >= c->plan->n_inputs || c->plan == c->artifact->backward,
+                "an input is freed");
         c->live[step->free] = false;
         break;
     case GCD__STEP__KIND_LAUNCH: check_launch(c, step->launch); break;
@@ -98,7 +114,7 @@ static void check_step(const Checker *c, const Step *step) {
         check_views(c, step->opaque->results, step->opaque->n_results, check_birth);
         check_sizes(c, step->opaque->scalars, step->opaque->n_scalars);
         break;
-    default: require(c, false, "a step is of an unknown kind");
+    default: REQUIRE(c, false, "a step is of an unknown kind");
     }
 }
 
@@ -106,7 +122,7 @@ static void check_exprs(const Checker *c) {
     for (size_t i = 0; i < c->plan->n_exprs; i++) {
         const SizeExpr *e = c->plan->exprs[i];
         if (e->op == GCD__SIZE_EXPR__OP__SYMBOL) {
-            require(c, (uint64_t)e->a < c->plan->n_symbols, "a symbol does not exist");
+            REQUIRE(c, (uint64_t)e->a < c->plan->n_symbols, "a symbol does not exist");
         } else if (e->op != GCD__SIZE_EXPR__OP__CONSTANT) {
             check_size(c, e->a, i);
             check_size(c, e->b, i);
@@ -118,35 +134,52 @@ static void check_exprs(const Checker *c) {
 static void check_outputs(const Checker *c) {
     const Plan *plan = c->plan;
     for (size_t i = 0; i < plan->n_outputs; i++) {
-        const Gcd__Output *output = plan->outputs[i];
+        const Output *output = plan->outputs[i];
         if (output->kind == GCD__OUTPUT__KIND__SCALAR)
             check_sizes(c, &output->scalar, 1);
-        else
+        else if (output->kind != GCD__OUTPUT__KIND__NONE)
             check_views(c, &output->view, 1, check_use);
+        REQUIRE(c,
+                output->origin < (output->kind == GCD__OUTPUT__KIND__VIEW_OF_OUTPUT
+                                      ? plan->n_outputs
+                                      : plan->n_inputs + 1),
+                "an output lies in something that does not exist");
     }
     for (size_t i = 0; i < plan->n_outputs; i++)
-        if (plan->outputs[i]->kind != GCD__OUTPUT__KIND__SCALAR)
+        if (plan->outputs[i]->kind == GCD__OUTPUT__KIND__FRESH)
             c->live[plan->outputs[i]->view->buffer] = false;
     for (size_t i = plan->n_inputs; i < plan->n_buffers; i++)
-        require(c, !c->live[i], "a buffer is never freed");
+        REQUIRE(c, !c->live[i], "a buffer is never freed");
 }
 
-void plan_validate(Arena *arena, const Artifact *artifact) {
-    const Plan *plan = artifact->forward;
+static void check_plan(Arena *arena, const Artifact *artifact, const Plan *plan) {
     Checker c = {arena, artifact, plan};
-    require(&c, plan && plan->n_buffers >= plan->n_inputs, "there is none");
+    REQUIRE(&c, plan && plan->n_buffers >= plan->n_inputs, "there is none");
     c.live = NEW_ARRAY(arena, bool, plan->n_buffers);
     check_exprs(&c);
     for (size_t i = 0; i < plan->n_inputs; i++) {
         const Input *input = plan->inputs[i]->input;
-        require(&c, input && input->kind_case, "an input has no type");
-        c.live[i] = input->kind_case == GCD__INPUT__KIND_TENSOR;
-        if (c.live[i])
+        c.live[i] = !input || input->kind_case == GCD__INPUT__KIND_TENSOR;
+        if (input && c.live[i])
             check_type(&c, input->tensor);
-        else
+        else if (input)
             check_sizes(&c, &input->scalar, 1);
     }
     for (size_t i = 0; i < plan->n_steps; i++)
         check_step(&c, plan->steps[i]);
     check_outputs(&c);
+}
+
+void plan_validate(Arena *arena, const Artifact *artifact) {
+    const Plan *forward = artifact->forward, *backward = artifact->backward;
+    check_plan(arena, artifact, forward);
+    if (backward)
+        check_plan(arena, artifact, backward);
+    size_t handed = artifact->saved;
+    for (size_t i = 0; i < forward->n_outputs; i++)
+        handed += plan_is_differentiable(forward->outputs[i]);
+    Checker c = {arena};
+    REQUIRE(&c,
+            artifact->saved <= forward->n_outputs && handed == (backward ? backward->n_inputs : 0),
+            "backward does not take what forward gives");
 }

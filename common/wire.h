@@ -15,6 +15,7 @@ enum {
     ALIGNMENT = 16,         /* bytes; what Parameter.aligned promises */
     NARROW_LIMIT = 1 << 30, /* the largest extent that kernels index in 32 bits */
     MAX_PARAMETERS = 512,   /* of one kernel: 4 KiB */
+    MAX_TABLE_WORDS = 4000, /* in the table of a launch with several parts: under 32 KiB */
 };
 
 typedef Gcd__Graph Graph;
@@ -29,6 +30,7 @@ typedef Gcd__Artifact Artifact;
 typedef Gcd__Plan Plan;
 typedef Gcd__Step Step;
 typedef Gcd__View View;
+typedef Gcd__Output Output;
 typedef Gcd__Options Options;
 typedef Gcd__Request Request;
 typedef Gcd__Reply Reply;

@@ -3,6 +3,7 @@
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 #define EXPORT(kernel)
 #define DEVICE __device__ __forceinline__
+#define IN_PLACE(T) const __grid_constant__ T // a parameter that is read where it lies
 #define UNROLLED _Pragma("unroll")
 #define UNROLLED_BY_4 _Pragma("unroll 4")
 
@@ -47,6 +48,11 @@ DEVICE float min_or_nan(float a, float b) {
 template <class T>
 DEVICE T shuffle(T value, int source) {
     return T(__shfl_sync(0xffffffffu, value, source));
+}
+
+template <class T>
+DEVICE void add_atomically(T &place, T x) {
+    atomicAdd(&place, x);
 }
 
 DEVICE void barrier() {

@@ -8,6 +8,7 @@ static thread_local EmuBlock *emu;
 #define __shared__ static thread_local
 #define KERNEL(threads) static void
 #define DEVICE inline
+#define IN_PLACE(T) const T &
 #define UNROLLED
 #define UNROLLED_BY_4
 
@@ -25,6 +26,11 @@ void call_kernel(void (*kernel)(Parameter...), void **parameters) {
         Call(void (*function)(Parameter...), Parameter... arguments) { function(arguments...); }
     };
     Call{kernel, *static_cast<Parameter *>(*parameters++)...};
+}
+
+template <class Parameter>
+void call_kernel(void (*kernel)(const Parameter &), void **parameters) {
+    kernel(*static_cast<const Parameter *>(*parameters));
 }
 
 #define MATH(name, ...)                                                                            \
@@ -91,6 +97,12 @@ T shuffle(T value, int source) {
     bits = emu->shuffle(emu, bits, source);
     __builtin_memcpy(&value, &bits, sizeof value);
     return value;
+}
+
+// Blocks run one after another.
+template <class T>
+void add_atomically(T &place, T x) {
+    place += x;
 }
 
 inline void barrier() {

@@ -150,3 +150,17 @@ DEVICE i64 check_index(i64 position, i64 size) {
     fail_index();
     return 0;
 }
+
+// The parameters of a launch with several parts. Each row begins with its part's first block.
+template <int CAPACITY, int WORDS>
+struct Table {
+    u64 rows[CAPACITY][WORDS];
+
+    DEVICE int find(unsigned block) const {
+        int row = 0;
+        UNROLLED for (int left = CAPACITY; left > 1; left -= left / 2) {
+            row += rows[row + left / 2][0] <= block ? left / 2 : 0;
+        }
+        return row;
+    }
+};

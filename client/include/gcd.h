@@ -58,6 +58,9 @@ GCD_API void gcd_graph_free(gcd_graph *graph);
 /* A contiguous tensor. */
 GCD_API gcd_value gcd_graph_input(gcd_graph *graph, gcd_dtype dtype, int rank,
                                   const int64_t *sizes);
+/* Likewise, and gcd_backward() gives its gradient. */
+GCD_API gcd_value gcd_graph_parameter(gcd_graph *graph, gcd_dtype dtype, int rank,
+                                      const int64_t *sizes);
 /* The first result of a call in text form, in which %v takes a gcd_value, %i an int64_t and %f a
  * double: gcd_graph_call(graph, "aten.softmax.int(%v, -1)", x). */
 GCD_API gcd_value gcd_graph_call(gcd_graph *graph, const char *format, ...);
@@ -109,6 +112,23 @@ GCD_API void gcd_program_free(gcd_program *program);
  */
 GCD_API gcd_status gcd_run(gcd_program *program, const gcd_tensor *inputs, size_t input_count,
                            gcd_tensor *outputs, size_t output_count, void *stream);
+
+/* Gradients */
+
+typedef struct gcd_tape gcd_tape;
+
+/* As gcd_run(), and the tape holds what backward needs. It may refer to the inputs and outputs:
+ * keep them unchanged, and the program too, until it is used or freed. */
+GCD_API gcd_status gcd_forward(gcd_program *program, const gcd_tensor *inputs, size_t input_count,
+                               gcd_tensor *outputs, size_t output_count, gcd_tape **tape,
+                               void *stream);
+/* Takes a gradient for each output, contiguous, and gives one for each input. In both, a zeroed
+ * gcd_tensor means none. It frees the tape as it goes, also if it fails. */
+GCD_API gcd_status gcd_backward(gcd_tape *tape, const gcd_tensor *output_gradients,
+                                size_t output_count, gcd_tensor *input_gradients,
+                                size_t input_count, void *stream);
+/* For a tape that backward will not use. */
+GCD_API void gcd_tape_free(gcd_tape *tape, void *stream);
 
 #ifdef __cplusplus
 }

@@ -2,7 +2,6 @@
 #include "client/lib/api.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "build_info.h"
 #include "client/lib/program.h"
@@ -99,46 +98,4 @@ gcd_status gcd_compile(gcd_device *device, const gcd_graph *graph, gcd_program *
 void gcd_program_free(gcd_program *program) {
     if (program)
         program_free(program);
-}
-
-static bool import_tensor(const gcd_tensor *given, size_t position, Tensor *tensor) {
-    if ((given->dtype && !dtype_is_valid((int)given->dtype)) || given->rank < 0 ||
-        given->rank > MAX_RANK)
-        return error_set(api_error(), ERROR_INVALID, "input %zu has dtype %d and rank %d", position,
-                         given->dtype, given->rank);
-    *tensor = (Tensor){{given->data}, (DType)given->dtype, given->rank};
-    memcpy(tensor->sizes, given->sizes, sizeof tensor->sizes);
-    memcpy(tensor->strides, given->strides, sizeof tensor->strides);
-    return true;
-}
-
-static gcd_tensor export_tensor(const Tensor *tensor, bool owned) {
-    gcd_tensor given = {tensor_data(tensor), (gcd_dtype)tensor->dtype, tensor->rank,
-                        .owned = owned ? tensor->memory.data : NULL};
-    memcpy(given.sizes, tensor->sizes, sizeof given.sizes);
-    memcpy(given.strides, tensor->strides, sizeof given.strides);
-    return given;
-}
-
-gcd_status gcd_run(gcd_program *program, const gcd_tensor *inputs, size_t input_count,
-                   gcd_tensor *outputs, size_t output_count, void *stream) {
-    const Plan *plan = program_plan(program);
-    if (input_count != plan->n_inputs || output_count != plan->n_outputs)
-        return api_status(error_set(api_error(), ERROR_INVALID,
-                                    "the graph has %zu inputs and %zu outputs, not %zu and %zu",
-                                    plan->n_inputs, plan->n_outputs, input_count, output_count));
-    Tensor *tensors = calloc(input_count + output_count + 1, sizeof *tensors);
-    if (!tensors)
-        return api_status(error_set(api_error(), ERROR_MEMORY, "out of memory"));
-    bool done = true, began;
-    for (size_t i = 0; done && i < input_count; i++)
-        done = import_tensor(&inputs[i], i, &tensors[i]);
-    PlainHost host = host_plain(program->device, stream);
-    done = done && program_run(program, &host.base, tensors, input_count, tensors + input_count,
-                               &began, api_error());
-    for (size_t i = 0; done && i < output_count; i++)
-        outputs[i] = export_tensor(&tensors[input_count + i],
-                                   plan->outputs[i]->kind == GCD__OUTPUT__KIND__FRESH);
-    free(tensors);
-    return api_status(done);
 }

@@ -89,11 +89,17 @@ static void add_input(void *context) {
              dtype_info((DType)edit->number)->name);
     for (int d = 0; d < edit->rank; d++)
         text_add(&graph->inputs, "%s%" PRId64, d ? ", " : "", edit->sizes[d]);
-    text_put(&graph->inputs, "]\n");
+    text_add(&graph->inputs, "]%s\n", edit->text);
 }
 
 gcd_value gcd_graph_input(gcd_graph *graph, gcd_dtype dtype, int rank, const int64_t *sizes) {
-    apply(add_input, (Edit){graph, .number = (int)dtype, .rank = rank, .sizes = sizes});
+    apply(add_input, (Edit){graph, "", .number = (int)dtype, .rank = rank, .sizes = sizes});
+    return graph ? graph->values++ : -1;
+}
+
+gcd_value gcd_graph_parameter(gcd_graph *graph, gcd_dtype dtype, int rank, const int64_t *sizes) {
+    apply(add_input,
+          (Edit){graph, " requires_grad", .number = (int)dtype, .rank = rank, .sizes = sizes});
     return graph ? graph->values++ : -1;
 }
 

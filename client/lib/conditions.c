@@ -2,13 +2,17 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
-static Fit evaluate(Arena *arena, const Variant *v, const Tensor *inputs) {
-    const Plan *plan = v->artifact->forward;
-    Fit fit = {v, NEW_ARRAY(arena, int64_t, plan->n_symbols),
+#include "common/plan.h"
+
+static Fit evaluate(Arena *arena, const Variant *v, const Invocation *call) {
+    const Plan *plan = v->plans[call->direction];
+    const Tensor *inputs = call->inputs;
+    Fit fit = {v, plan, NEW_ARRAY(arena, int64_t, plan->n_symbols),
                NEW_ARRAY(arena, int64_t, plan->n_exprs)};
     for (size_t s = 0; s < plan->n_symbols; s++) {
-        const Binding *at = &v->bindings[s];
+        const Binding *at = &v->bindings[call->direction][s];
         const Symbol *symbol = plan->symbols[s];
         int64_t value = fit.symbols[s] = at->kind == NOWHERE ? symbol->min
                                          : at->kind == IN_STRIDE
@@ -25,23 +29,42 @@ static Fit evaluate(Arena *arena, const Variant *v, const Tensor *inputs) {
     return fit;
 }
 
-static void check_types(Arena *arena, const Fit *fit, const Tensor *inputs) {
-    const Plan *plan = fit->variant->artifact->forward;
+/* An incoming gradient may have any strides, and so may a saved tensor that a hook has moved. */
+static bool restride(Arena *arena, Host *host, Tensor *given, Tensor *wanted) {
+    Tensor reshaped = *given;
+    Error error;
+    memcpy(reshaped.strides, wanted->strides, sizeof reshaped.strides);
+    if (!host->adopt || !tensor_matches(&reshaped, wanted))
+        return false;
+    given->memory.handle = NULL;
+    if (!host->adopt(host, reshaped.memory.handle, wanted, &error))
+        arena_raise(arena, &error);
+    *given = *wanted;
+    return true;
+}
+
+static void check_types(Arena *arena, const Fit *fit, Host *host, Invocation *call) {
+    const Plan *plan = fit->plan;
     for (size_t i = 0; i < plan->n_inputs; i++) {
         const Input *input = plan->inputs[i]->input;
-        Tensor wanted;
+        Tensor wanted, *given = &call->inputs[i];
         bool matches;
+        if (!input)
+            continue;
         if (input->kind_case == GCD__INPUT__KIND_TENSOR) {
             tensor_of_type(&wanted, input->tensor, fit->values);
-            matches = tensor_matches(&inputs[i], &wanted);
+            matches = tensor_matches(given, &wanted) ||
+                      (call->direction == BACKWARD && restride(arena, host, given, &wanted));
         } else {
             wanted = (Tensor){.sizes = {size_value(input->scalar, fit->values)}};
-            matches = !inputs[i].dtype && inputs[i].sizes[0] == wanted.sizes[0];
+            matches = !given->dtype && given->sizes[0] == wanted.sizes[0];
         }
         if (!matches)
-            arena_fail(arena, ERROR_INVALID, "input %zu is %s, and the graph takes %s", i,
-                       tensor_text(arena, &inputs[i]), tensor_text(arena, &wanted));
-        if (wanted.dtype && !inputs[i].memory.data && tensor_span(&wanted))
+            arena_fail(arena, ERROR_INVALID, "%s is %s, and the graph takes %s",
+                       call->direction == FORWARD ? arena_format(arena, "input %zu", i)
+                                                  : "a gradient or a saved tensor",
+                       tensor_text(arena, given), tensor_text(arena, &wanted));
+        if (wanted.dtype && !given->memory.data && tensor_span(&wanted))
             arena_fail(arena, ERROR_INVALID, "input %zu has no memory", i);
     }
 }
@@ -84,30 +107,39 @@ static void check_overlap(Arena *arena, const Plan *plan, const Tensor *inputs) 
     }
 }
 
-Fit conditions_fit(Arena *arena, Program *program, const Tensor *inputs, size_t count) {
-    const Plan *plan = program_plan(program);
-    if (count != plan->n_inputs)
-        arena_fail(arena, ERROR_INVALID, "the graph takes %zu inputs, not %zu", plan->n_inputs,
-                   count);
-    Variant *v = program->first;
-    Fit fit = evaluate(arena, v, inputs);
-    check_types(arena, &fit, inputs);
-    check_overlap(arena, plan, inputs);
+/* Whether the plan takes just those incoming gradients that the call has. */
+static bool takes_gradients(const Variant *v, const Invocation *call) {
+    for (size_t i = v->artifact->saved; call->direction == BACKWARD && i < call->input_count; i++)
+        if (!plan_input_type(v->plans[BACKWARD], i) != !call->inputs[i].dtype)
+            return false;
+    return true;
+}
 
-    bool *unaligned = NEW_ARRAY(arena, bool, count);
-    for (size_t i = 0; i < count; i++)
-        unaligned[i] = (uintptr_t)inputs[i].memory.data % ALIGNMENT;
-    for (;; fit = evaluate(arena, v, inputs)) {
+Fit conditions_fit(Arena *arena, Program *program, Host *host, Invocation *call) {
+    const Plan *plan = program_plan(program, call->direction);
+    if (call->input_count != plan->n_inputs)
+        arena_fail(arena, ERROR_INVALID, "the graph takes %zu inputs, not %zu", plan->n_inputs,
+                   call->input_count);
+    Needs needs = {call->direction, call->inputs};
+    Error error;
+    bool checked = false;
+    for (Variant *v = program->first; v; v = program_next_variant(program, v, &needs, &error)) {
+        if (!takes_gradients(v, call))
+            continue;
+        Fit fit = evaluate(arena, v, call);
+        if (!checked) {
+            check_types(arena, &fit, host, call);
+            check_overlap(arena, fit.plan, call->inputs);
+            checked = true;
+        }
         bool misaligned = false, wide = false;
-        plan = v->artifact->forward;
-        for (size_t i = 0; i < count; i++)
-            misaligned |= unaligned[i] && plan->inputs[i]->aligned;
-        for (size_t i = 0; i < plan->n_narrow_extents; i++)
-            wide |= size_value(plan->narrow_extents[i], fit.values) > NARROW_LIMIT;
+        for (size_t i = 0; i < call->input_count; i++)
+            misaligned |= fit.plan->inputs[i]->aligned && !tensor_is_aligned(&call->inputs[i]);
+        for (size_t i = 0; i < fit.plan->n_narrow_extents; i++)
+            wide |= size_value(fit.plan->narrow_extents[i], fit.values) > NARROW_LIMIT;
         if (!misaligned && !wide)
             return fit;
-        Error error;
-        if (!(v = program_next_variant(program, v, unaligned, wide, &error)))
-            arena_raise(arena, &error);
+        needs.wide |= wide;
     }
+    arena_raise(arena, &error);
 }

@@ -1,13 +1,14 @@
-/* What a call must be like for a variant to be right. */
+/* What a call's inputs must satisfy, and the choice of the variant that they do. */
 #pragma once
 
 #include "client/lib/program.h"
 
 typedef struct {
     const Variant *variant;
-    int64_t *symbols, *values; /* of the plan's symbols and expressions */
+    const Plan *plan;
+    int64_t *symbols, *values; /* `values` has those of the plan's expressions */
 } Fit;
 
-/* Finds or compiles the variant for these inputs. Fails the arena if they do not have the graph's
- * types, or if one that is mutated overlaps another. */
-Fit conditions_fit(Arena *arena, Program *program, const Tensor *inputs, size_t count);
+/* Fails the arena if no variant can take these inputs. The host, if it can, copies those of
+ * backward's inputs that have other strides. */
+Fit conditions_fit(Arena *arena, Program *program, Host *host, Invocation *call);

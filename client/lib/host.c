@@ -25,6 +25,10 @@ void *tensor_data(const Tensor *tensor) {
     return first ? first + tensor->offset * dtype_info(tensor->dtype)->bytes : NULL;
 }
 
+bool tensor_is_aligned(const Tensor *tensor) {
+    return (uintptr_t)tensor->memory.data % ALIGNMENT == 0;
+}
+
 int64_t tensor_span(const Tensor *tensor) {
     int64_t span = 1;
     for (int d = 0; d < tensor->rank; d++) {
@@ -48,9 +52,9 @@ bool tensor_matches(const Tensor *tensor, const Tensor *other) {
 }
 
 void tensor_of_type(Tensor *tensor, const Type *type, const int64_t *values) {
-    tensor->dtype = (DType)type->dtype;
-    tensor->rank = (int)type->n_sizes;
-    tensor->offset = size_value(type->offset, values);
+    tensor->dtype = type ? (DType)type->dtype : NO_DTYPE;
+    tensor->rank = type ? (int)type->n_sizes : 0;
+    tensor->offset = type ? size_value(type->offset, values) : 0;
     for (int d = 0; d < tensor->rank; d++) {
         tensor->sizes[d] = size_value(type->sizes[d], values);
         tensor->strides[d] = size_value(type->strides[d], values);

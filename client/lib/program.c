@@ -11,8 +11,7 @@ typedef struct {
     Program *program;
     Variant *variant;
     const Options *base;
-    const bool *unaligned; /* by input, or NULL */
-    bool wide;
+    const Needs *needs; /* NULL for the first variant */
 } Fetch;
 
 static Request *compile_request(Arena *arena, Gcd__Request__KindCase kind, Graph *graph,
@@ -31,57 +30,85 @@ static void add_line(Error *error, const ParsedGraph *source) {
         error_wrap(error, "line %d", source->lines[error->call]);
 }
 
-static void bind(Variant *v, Size size, Binding place) {
-    const Plan *plan = v->artifact->forward;
+static void bind(const Plan *plan, Binding *bindings, Size size, Binding place) {
     const SizeExpr *e = size_is_constant(size) ? NULL : plan->exprs[size_entry(size)];
-    if (e && e->op == GCD__SIZE_EXPR__OP__SYMBOL && v->bindings[e->a].kind < place.kind)
-        v->bindings[e->a] = place;
+    if (e && e->op == GCD__SIZE_EXPR__OP__SYMBOL && bindings[e->a].kind < place.kind)
+        bindings[e->a] = place;
 }
 
-static void bind_symbols(Variant *v) {
-    const Plan *plan = v->artifact->forward;
-    v->bindings = NEW_ARRAY(&v->arena, Binding, plan->n_symbols);
+static Binding *bind_symbols(Arena *arena, const Plan *plan) {
+    Binding *bindings = NEW_ARRAY(arena, Binding, plan->n_symbols);
     for (size_t i = 0; i < plan->n_inputs; i++) {
-        const Input *input = plan->inputs[i]->input;
-        if (input->kind_case == GCD__INPUT__KIND_SCALAR)
-            bind(v, input->scalar, (Binding){IN_SCALAR, i});
-        for (size_t d = 0;
-             input->kind_case == GCD__INPUT__KIND_TENSOR && d < input->tensor->n_sizes; d++) {
-            bind(v, input->tensor->sizes[d], (Binding){IN_SIZE, i, d});
-            bind(v, input->tensor->strides[d], (Binding){IN_STRIDE, i, d});
+        const Type *type = plan_input_type(plan, i);
+        if (!type && plan->inputs[i]->input)
+            bind(plan, bindings, plan->inputs[i]->input->scalar, (Binding){IN_SCALAR, i});
+        for (size_t d = 0; type && d < type->n_sizes; d++) {
+            bind(plan, bindings, type->sizes[d], (Binding){IN_SIZE, i, d});
+            bind(plan, bindings, type->strides[d], (Binding){IN_STRIDE, i, d});
         }
     }
     for (size_t s = 0; s < plan->n_symbols; s++)
-        if (!v->bindings[s].kind && plan->symbols[s]->min != plan->symbols[s]->max)
+        if (!bindings[s].kind && plan->symbols[s]->min != plan->symbols[s]->max)
             arena_fail(
-                &v->arena, ERROR_INVALID,
+                arena, ERROR_INVALID,
                 "symbol %zu is no input's size, stride or value, so a call cannot give it one", s);
+    return bindings;
 }
 
-static Options *widen_options(Arena *arena, const Fetch *f) {
-    Options *options = arena_copy(arena, f->base, sizeof *f->base);
-    options->target = arena_format(arena, "%s", f->base->target);
-    options->wide_index |= f->wide;
-    options->n_skips = options->n_unaligned = 0;
-    for (size_t i = 0; i < f->base->n_skips; i++) {
-        Gcd__Skip *skip = arena_copy(arena, f->base->skips[i], sizeof *skip);
+static Options *copy_options(Arena *arena, const Options *base) {
+    Options *options = MESSAGE(arena, options);
+    options->target = arena_format(arena, "%s", base->target);
+    options->hosted = base->hosted;
+    options->wide_index = base->wide_index;
+    for (size_t i = 0; i < base->n_skips; i++) {
+        Gcd__Skip *skip = arena_copy(arena, base->skips[i], sizeof *skip);
         skip->pass = arena_format(arena, "%s", skip->pass);
         ADD(arena, options, skips, skip);
     }
-    for (size_t i = 0, old = 0; i < f->program->source.graph->n_inputs; i++) {
+    return options;
+}
+
+static void widen_options(Arena *arena, Options *options, const Fetch *f) {
+    const Needs *needs = f->needs;
+    const Plan *backward = program_plan(f->program, BACKWARD);
+    size_t before = f->program->source.graph->n_inputs, saved = program_saved(f->program);
+    options->wide_index |= needs->wide;
+    for (size_t i = 0, old = 0; i < before + (backward ? backward->n_inputs : 0); i++) {
         bool was = old < f->base->n_unaligned && f->base->unaligned[old] == i;
+        bool given = (i >= before) == (needs->direction == BACKWARD);
         old += was;
-        if (was || (f->unaligned && f->unaligned[i]))
+        if (was || (given && !tensor_is_aligned(&needs->inputs[i < before ? i : i - before])))
             ADD(arena, options, unaligned, (uint32_t)i);
     }
-    return options;
+    for (size_t i = 0; needs->direction == FORWARD && i < f->base->n_incoming; i++)
+        ADD(arena, options, incoming, f->base->incoming[i]);
+    for (size_t i = saved; backward && needs->direction == BACKWARD && i < backward->n_inputs; i++)
+        if (needs->inputs[i].dtype)
+            ADD(arena, options, incoming, (uint32_t)(i - saved));
+}
+
+static bool has_same_convention(const Plan *a, const Plan *b) {
+    return a && b ? a->n_inputs == b->n_inputs && a->n_outputs == b->n_outputs : a == b;
+}
+
+static bool fits_graph(const Program *program, const Variant *v) {
+    const Graph *graph = program->source.graph;
+    const Plan *forward = v->plans[FORWARD];
+    const Variant *first = program->first ? program->first : v;
+    return v->compiled->n_binaries == v->artifact->n_kernels &&
+           forward->n_inputs == graph->n_inputs &&
+           forward->n_outputs >= graph->n_outputs + v->artifact->saved &&
+           has_same_convention(forward, first->plans[FORWARD]) &&
+           has_same_convention(v->plans[BACKWARD], first->plans[BACKWARD]);
 }
 
 static void fetch(void *context) {
     const Fetch *f = context;
     Variant *v = f->variant;
     Arena *arena = &v->arena;
-    Options *options = widen_options(arena, f);
+    Options *options = copy_options(arena, f->base);
+    if (f->needs)
+        widen_options(arena, options, f);
     Graph *graph = f->program->source.graph;
     v->options = options;
     v->compiled = daemon_ask(arena, &f->program->places, START_IF_ABSENT,
@@ -91,11 +118,12 @@ static void fetch(void *context) {
     v->artifact = UNPACK(arena, artifact, v->compiled->artifact);
     wire_require_known_fields(arena, &v->artifact->base);
     plan_validate(arena, v->artifact);
-    const Plan *plan = v->artifact->forward;
-    if (v->compiled->n_binaries != v->artifact->n_kernels || plan->n_inputs != graph->n_inputs ||
-        plan->n_outputs != graph->n_outputs)
+    v->plans[FORWARD] = v->artifact->forward;
+    v->plans[BACKWARD] = v->artifact->backward;
+    if (!fits_graph(f->program, v))
         arena_fail(arena, ERROR_DAEMON, "the daemon's reply does not fit the graph");
-    bind_symbols(v);
+    for (Direction d = FORWARD; d <= BACKWARD && v->plans[d]; d++)
+        v->bindings[d] = bind_symbols(arena, v->plans[d]);
     v->kernels = NEW_ARRAY(arena, LoadedKernel, v->artifact->n_kernels);
 }
 
@@ -141,13 +169,12 @@ static Variant *new_variant(Fetch f, Error *error) {
     return NULL;
 }
 
-Variant *program_next_variant(Program *program, Variant *last, const bool *unaligned, bool wide,
-                              Error *error) {
+Variant *program_next_variant(Program *program, Variant *last, const Needs *needs, Error *error) {
     if (last->next)
         return last->next;
     pthread_mutex_lock(&program->lock);
     if (!last->next)
-        last->next = new_variant((Fetch){program, NULL, last->options, unaligned, wide}, error);
+        last->next = new_variant((Fetch){program, NULL, last->options, needs}, error);
     pthread_mutex_unlock(&program->lock);
     return last->next;
 }

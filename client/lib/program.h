@@ -15,13 +15,16 @@ typedef struct {
     size_t input, dim;
 } Binding;
 
+typedef enum { FORWARD, BACKWARD } Direction;
+
 typedef struct Variant {
     struct Variant *_Atomic next;
     Arena arena;
     const Options *options;
     const Gcd__Compiled *compiled;
     const Artifact *artifact;
-    Binding *bindings; /* by symbol */
+    const Plan *plans[2]; /* by direction */
+    Binding *bindings[2]; /* by direction and symbol */
     LoadedKernel *kernels;
     size_t loaded;
     double request_seconds, load_seconds;
@@ -48,16 +51,38 @@ Program *program_new(const ProgramSpec *spec, Error *error);
 void program_free(Program *program);
 /* The graph after each of the compiler's stages. Fails the arena. */
 const char *program_dump(Arena *arena, const ProgramSpec *spec);
-/* The variant after `last`, which is compiled now if there is none: one that also allows these
- * unaligned inputs and, with `wide`, large sizes. */
-Variant *program_next_variant(Program *program, Variant *last, const bool *unaligned, bool wide,
-                              Error *error);
 
-/* Each FRESH output's memory becomes the caller's to release. If it fails, `began` says whether any
- * step ran; otherwise nothing has changed. */
-bool program_run(Program *program, Host *host, const Tensor *inputs, size_t input_count,
-                 Tensor *outputs, bool *began, Error *error);
+/* What a call asks of a variant. */
+typedef struct {
+    Direction direction;
+    const Tensor *inputs;
+    bool wide;
+} Needs;
 
-static inline const Plan *program_plan(const Program *program) {
-    return program->first->artifact->forward;
+/* The variant after `last`. If there is none, one is compiled that also meets these needs. */
+Variant *program_next_variant(Program *program, Variant *last, const Needs *needs, Error *error);
+
+/* One run of a plan. Backward releases each input that has a handle once it is done with it, and
+ * clears the handle. Each FRESH output's memory becomes the caller's to release. */
+typedef struct {
+    Direction direction;
+    Tensor *inputs;
+    size_t input_count;
+    Tensor *outputs;
+    const Plan *plan; /* the one that ran */
+    bool began;       /* after a failure: whether any step ran */
+} Invocation;
+
+bool program_run(Program *program, Host *host, Invocation *call, Error *error);
+/* Moves what a forward run saved to the front of backward's inputs. */
+void program_take_saved(const Program *program, const Invocation *forward, Tensor *inputs);
+
+/* NULL for the backward of a graph that has none. Its numbers of inputs and outputs are those of
+ * every variant. */
+static inline const Plan *program_plan(const Program *program, Direction direction) {
+    return program->first->plans[direction];
+}
+
+static inline size_t program_saved(const Program *program) {
+    return program->first->artifact->saved;
 }

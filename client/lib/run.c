@@ -6,8 +6,7 @@ typedef struct {
     Arena arena;
     Program *program;
     Host *host;
-    const Tensor *inputs;
-    size_t input_count;
+    Invocation *call;
     Fit fit;
     const Plan *plan;
     Memory *buffers;
@@ -37,19 +36,37 @@ static void release(Run *r, Memory *memory) {
     *memory = (Memory){0};
 }
 
+/* Returns how many there are. */
+static size_t fill_parameters(const Run *r, const Gcd__Part *part, uint64_t *words) {
+    for (size_t i = 0; i < part->n_buffers; i++)
+        words[i] = (uintptr_t)r->buffers[part->buffers[i]].data;
+    for (size_t i = 0; i < part->n_integers; i++)
+        words[part->n_buffers + i] = (uint64_t)value_of(r, part->integers[i]);
+    return part->n_buffers + part->n_integers;
+}
+
 static void run_launch(Run *r, const Gcd__Launch *launch) {
     Device *device = r->program->device;
+    uint64_t words[MAX_TABLE_WORDS];
     void *parameters[MAX_PARAMETERS];
-    int64_t blocks = value_of(r, launch->blocks);
-    if (blocks > INT32_MAX)
-        arena_fail(&r->arena, ERROR_UNSUPPORTED, "a kernel needs over 2^31 blocks");
-    for (size_t i = 0; i < launch->n_buffers; i++)
-        parameters[i] = &r->buffers[launch->buffers[i]].data;
-    for (size_t i = 0; i < launch->n_symbols; i++)
-        parameters[launch->n_buffers + i] = &r->fit.symbols[launch->symbols[i]];
-    require(r, blocks <= 0 || device->methods->launch(
-                                  device, r->fit.variant->kernels[launch->kernel], blocks,
-                                  launch->threads, parameters, r->host->stream, &r->cause));
+    size_t used = 0;
+    int64_t blocks = 0;
+    for (size_t k = 0; k < launch->n_parts; k++) {
+        if (launch->capacity)
+            words[used++] = (uint64_t)blocks;
+        used += fill_parameters(r, launch->parts[k], words + used);
+        int64_t more = value_of(r, launch->parts[k]->blocks);
+        if (more > INT32_MAX - blocks)
+            arena_fail(&r->arena, ERROR_UNSUPPORTED, "a kernel needs over 2^31 blocks");
+        blocks += more > 0 ? more : 0;
+    }
+    for (size_t i = used; launch->capacity && i < used / launch->n_parts * launch->capacity; i++)
+        words[i] = UINT64_MAX;
+    for (size_t i = 0; i < (launch->capacity ? 1 : used); i++)
+        parameters[i] = &words[i];
+    require(r, !blocks || device->methods->launch(device, r->fit.variant->kernels[launch->kernel],
+                                                  blocks, launch->threads, parameters,
+                                                  r->host->stream, &r->cause));
 }
 
 static void *take_scratch(Scratch *scratch, size_t bytes, Error *error) {
@@ -104,7 +121,8 @@ static HostCall prepare_call(Run *r, View **operands, size_t operand_count, View
 static void run_library(Run *r, const Gcd__Library *op) {
     HostCall call = prepare_call(r, op->operands, op->n_operands, op->results, op->n_results);
     require(r, r->host->library(r->host, op, &call, &r->cause));
-    r->buffers[op->results[0]->buffer] = call.results[0].memory;
+    for (size_t i = 0; i < op->n_results; i++)
+        r->buffers[op->results[i]->buffer] = call.results[i].memory;
 }
 
 static void run_opaque(Run *r, const Gcd__Opaque *op) {
@@ -124,7 +142,11 @@ static void run_step(Run *r, const Step *step) {
         require(r, r->host->allocate(r->host, (DType)buffer->dtype, value_of(r, buffer->elements),
                                      &r->buffers[step->allocate], &r->cause));
         break;
-    case GCD__STEP__KIND_FREE: release(r, &r->buffers[step->free]); break;
+    case GCD__STEP__KIND_FREE:
+        release(r, &r->buffers[step->free]);
+        if (step->free < r->call->input_count)
+            r->call->inputs[step->free].memory.handle = NULL;
+        break;
     case GCD__STEP__KIND_LAUNCH: run_launch(r, step->launch); break;
     case GCD__STEP__KIND_MATMUL: run_matmul(r, step->matmul); break;
     case GCD__STEP__KIND_LIBRARY: run_library(r, step->library); break;
@@ -134,11 +156,11 @@ static void run_step(Run *r, const Step *step) {
 
 static void walk(void *context) {
     Run *r = context;
-    r->fit = conditions_fit(&r->arena, r->program, r->inputs, r->input_count);
-    r->plan = r->fit.variant->artifact->forward;
+    r->fit = conditions_fit(&r->arena, r->program, r->host, r->call);
+    r->plan = r->call->plan = r->fit.plan;
     r->buffers = NEW_ARRAY(&r->arena, Memory, r->plan->n_buffers);
-    for (size_t i = 0; i < r->input_count; i++)
-        r->buffers[i] = r->inputs[i].memory;
+    for (size_t i = 0; i < r->call->input_count; i++)
+        r->buffers[i] = r->call->inputs[i].memory;
     for (size_t i = 0; i < r->plan->n_steps; i++)
         run_step(r, r->step = r->plan->steps[i]);
 }
@@ -148,6 +170,8 @@ static void describe_outputs(const Run *r, Tensor *outputs) {
         const Gcd__Output *output = r->plan->outputs[i];
         if (output->kind == GCD__OUTPUT__KIND__SCALAR)
             outputs[i] = (Tensor){.sizes = {value_of(r, output->scalar)}};
+        else if (output->kind == GCD__OUTPUT__KIND__NONE)
+            outputs[i] = (Tensor){0};
         else
             resolve(r, output->view, &outputs[i]);
     }
@@ -155,7 +179,7 @@ static void describe_outputs(const Run *r, Tensor *outputs) {
 
 static void abandon(Run *r, Error *error) {
     release(r, &r->scratch_memory);
-    for (size_t i = r->input_count; r->buffers && i < r->plan->n_buffers; i++)
+    for (size_t i = r->call->input_count; r->buffers && i < r->plan->n_buffers; i++)
         release(r, &r->buffers[i]);
     const Graph *graph = r->program->source.graph;
     if (r->step && r->step->call < graph->n_calls) {
@@ -164,20 +188,28 @@ static void abandon(Run *r, Error *error) {
     }
 }
 
-bool program_run(Program *program, Host *host, const Tensor *inputs, size_t input_count,
-                 Tensor *outputs, bool *began, Error *error) {
+bool program_run(Program *program, Host *host, Invocation *call, Error *error) {
     Device *device = program->device;
-    Run r = {{0}, program, host, inputs, input_count, .scratch = {take_scratch}};
-    *began = false;
+    Run r = {{0}, program, host, call, .scratch = {take_scratch}};
     if (!device->methods->enter(device, error))
         return false;
     bool done = arena_try(&r.arena, walk, &r, error);
     if (done)
-        describe_outputs(&r, outputs);
+        describe_outputs(&r, call->outputs);
     else
         abandon(&r, error);
     device->methods->leave(device);
-    *began = r.step;
+    call->began = r.step;
     arena_free(&r.arena);
     return done;
+}
+
+void program_take_saved(const Program *program, const Invocation *forward, Tensor *inputs) {
+    size_t saved = program_saved(program), first = forward->plan->n_outputs - saved;
+    for (size_t i = 0; i < saved; i++) {
+        inputs[i] = forward->outputs[first + i];
+        if (forward->plan->outputs[first + i]->kind != GCD__OUTPUT__KIND__FRESH)
+            inputs[i].memory.handle = NULL;
+        forward->outputs[first + i].memory.handle = NULL;
+    }
 }

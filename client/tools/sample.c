@@ -10,7 +10,7 @@ typedef struct {
     Program *program;
     PlainHost host;
     int64_t size;
-    Tensor *inputs, *outputs;
+    Invocation calls[2]; /* by direction */
     Error cause;
 } Sample;
 
@@ -40,7 +40,8 @@ static void make_input(Sample *s, Tensor *t, uint64_t seed) {
     copy(s, t->memory.data, data, t);
 }
 
-static void make_inputs(Sample *s, const Plan *plan) {
+/* Makes up the plan's inputs from number `first` on. */
+static void make_inputs(Sample *s, const Plan *plan, Tensor *inputs, size_t first) {
     int64_t *symbols = NEW_ARRAY(&s->arena, int64_t, plan->n_symbols);
     int64_t *values = NEW_ARRAY(&s->arena, int64_t, plan->n_exprs);
     for (size_t i = 0; i < plan->n_symbols; i++) {
@@ -51,9 +52,9 @@ static void make_inputs(Sample *s, const Plan *plan) {
     }
     if (!size_evaluate(plan->exprs, plan->n_exprs, symbols, values))
         arena_fail(&s->arena, ERROR_INVALID, "the sizes overflow 64 bits");
-    for (size_t i = 0; i < plan->n_inputs; i++) {
+    for (size_t i = first; i < plan->n_inputs; i++) {
         const Input *input = plan->inputs[i]->input;
-        Tensor *t = &s->inputs[i];
+        Tensor *t = &inputs[i];
         if (input->kind_case == GCD__INPUT__KIND_SCALAR) {
             t->sizes[0] = size_value(input->scalar, values);
             continue;
@@ -63,7 +64,7 @@ static void make_inputs(Sample *s, const Plan *plan) {
             if (t->sizes[d] < 0 || t->strides[d] < 0)
                 arena_fail(&s->arena, ERROR_INVALID, "input %zu would be %s", i,
                            tensor_text(&s->arena, t));
-        make_input(s, t, (i + 1) * 0x9e3779b97f4a7c15u);
+        make_input(s, t, (i - first + 1) * 0x9e3779b97f4a7c15u);
     }
 }
 
@@ -87,43 +88,66 @@ static void print_tensor(Sample *s, const Tensor *t) {
     printf("%s (sum %.9g)\n", count > SHOWN ? " ..." : "", sum);
 }
 
+static const Invocation *run_plan(Sample *s, Direction direction) {
+    const Plan *plan = program_plan(s->program, direction);
+    Invocation *call = &s->calls[direction];
+    *call = (Invocation){direction, NEW_ARRAY(&s->arena, Tensor, plan->n_inputs), plan->n_inputs,
+                         NEW_ARRAY(&s->arena, Tensor, plan->n_outputs)};
+    if (direction == BACKWARD)
+        program_take_saved(s->program, &s->calls[FORWARD], call->inputs);
+    make_inputs(s, plan, call->inputs, direction == BACKWARD ? program_saved(s->program) : 0);
+    require(s, program_run(s->program, &s->host.base, call, &s->cause));
+    return call;
+}
+
 static void run(void *context) {
     Sample *s = context;
-    const Plan *plan = program_plan(s->program);
-    bool began;
-    s->outputs = NEW_ARRAY(&s->arena, Tensor, plan->n_outputs);
-    s->inputs = NEW_ARRAY(&s->arena, Tensor, plan->n_inputs);
-    make_inputs(s, plan);
-    require(s, program_run(s->program, &s->host.base, s->inputs, plan->n_inputs, s->outputs, &began,
-                           &s->cause));
-    for (size_t i = 0; i < plan->n_outputs; i++) {
+    const Graph *graph = s->program->source.graph;
+    const Invocation *call = run_plan(s, FORWARD);
+    for (size_t i = 0; i < graph->n_outputs; i++) {
         printf("output %zu: ", i);
-        if (s->outputs[i].dtype)
-            print_tensor(s, &s->outputs[i]);
+        if (call->outputs[i].dtype)
+            print_tensor(s, &call->outputs[i]);
         else
-            printf("%" PRId64 "\n", s->outputs[i].sizes[0]);
+            printf("%" PRId64 "\n", call->outputs[i].sizes[0]);
     }
-    for (size_t i = 0; i < plan->n_inputs; i++) {
-        if (plan->inputs[i]->mutated) {
+    for (size_t i = 0; i < graph->n_inputs; i++) {
+        if (call->plan->inputs[i]->mutated) {
             printf("input %zu: ", i);
-            print_tensor(s, &s->inputs[i]);
+            print_tensor(s, &call->inputs[i]);
         }
     }
+    if (!program_plan(s->program, BACKWARD))
+        return;
+    const Tensor *gradient = run_plan(s, BACKWARD)->outputs;
+    for (size_t i = 0; i < graph->n_inputs; i++) {
+        if (graph->inputs[i]->role != GCD__INPUT__ROLE__REQUIRES_GRAD)
+            continue;
+        printf("gradient of input %zu: %s", i, gradient->dtype ? "" : "none\n");
+        if (gradient->dtype)
+            print_tensor(s, gradient);
+        gradient++;
+    }
+}
+
+static void release_all(Sample *s, const Invocation *call) {
+    for (size_t i = 0; i < call->input_count; i++)
+        if (call->inputs[i].memory.handle)
+            s->host.base.release(&s->host.base, call->inputs[i].memory);
+    for (size_t i = 0; call->plan && i < call->plan->n_outputs; i++)
+        if (call->outputs[i].memory.handle &&
+            call->plan->outputs[i]->kind == GCD__OUTPUT__KIND__FRESH)
+            s->host.base.release(&s->host.base, call->outputs[i].memory);
 }
 
 bool sample_run(Program *program, int64_t size, Error *error) {
     Device *device = program->device;
-    const Plan *plan = program_plan(program);
     Sample s = {{0}, program, host_plain(device, NULL), size};
     if (!device->methods->enter(device, error))
         return false;
     bool done = arena_try(&s.arena, run, &s, error);
-    for (size_t i = 0; s.inputs && i < plan->n_inputs; i++)
-        if (s.inputs[i].memory.handle)
-            s.host.base.release(&s.host.base, s.inputs[i].memory);
-    for (size_t i = 0; s.outputs && i < plan->n_outputs; i++)
-        if (s.outputs[i].memory.handle && plan->outputs[i]->kind == GCD__OUTPUT__KIND__FRESH)
-            s.host.base.release(&s.host.base, s.outputs[i].memory);
+    release_all(&s, &s.calls[FORWARD]);
+    release_all(&s, &s.calls[BACKWARD]);
     device->methods->leave(device);
     arena_free(&s.arena);
     return done;

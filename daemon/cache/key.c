@@ -33,6 +33,8 @@ char *key_request_text(Arena *arena, const Graph *graph, const Options *options)
              options->wide_index ? ", wide index" : "");
     for (size_t i = 0; i < options->n_unaligned; i++)
         text_add(&text, "# input %u is unaligned\n", options->unaligned[i]);
+    for (size_t i = 0; i < options->n_incoming; i++)
+        text_add(&text, "# differentiable output %u gets a gradient\n", options->incoming[i]);
     for (size_t i = 0; i < options->n_skips; i++) {
         const Gcd__Skip *skip = options->skips[i];
         if (!graph_is_word(skip->pass))

@@ -4,26 +4,47 @@
 
 #include "common/graph.h"
 #include "common/plan.h"
+#include "daemon/compiler/grad/grad.h"
 #include "daemon/compiler/lower/lower.h"
 #include "daemon/compiler/passes/passes.h"
 #include "daemon/compiler/plan/plan.h"
 
-static const struct {
+typedef struct {
     const char *name;
     void (*run)(Program *p);
-} stages[] = {
+} Stage;
+
+/* These see the whole graph. */
+static const Stage joint_stages[] = {
     {"lower", lower},
     {"fold", fold},
+    {"cse", cse},
+    {"dead_code", dead_code},
+    {"pad_products", pad_products},
+    {"place_operands", place_operands},
+    {"differentiate", differentiate},
+    {"fold", fold},
+    {"cse", cse},
+    {"dead_code", dead_code},
+    {"partition", partition},
+    {0},
+};
+
+/* These see forward, and then backward. Fusion and the plan follow them. */
+static const Stage final_stages[] = {
     {"split_reductions", split_reductions},
     {"place_operands", place_operands},
+    {"make_writes", make_writes},
     {"cse", cse},
     {"dead_code", dead_code},
     {"elide_copies", elide_copies},
+    {0},
 };
 
-static bool heading(Text *dump, const char *stage) {
+static bool heading(Text *dump, const Program *p, const char *stage) {
     if (dump)
-        text_add(dump, "%s== %s\n", dump->length ? "\n" : "", stage);
+        text_add(dump, "%s== %s%s\n", dump->length ? "\n" : "",
+                 p && p->is_backward ? "backward " : "", stage);
     return dump;
 }
 
@@ -53,6 +74,29 @@ static void count_passes(const Job *job, Artifact *artifact) {
     }
 }
 
+static void run_stages(Program *p, const Stage *stages, Text *dump) {
+    for (const Stage *stage = stages; stage->name; stage++) {
+        Error error;
+        stage->run(p);
+        if (!arena_try(p->arena, verify, p, &error)) {
+            error_wrap(&error, "after %s", stage->name);
+            arena_raise(p->arena, &error);
+        }
+        if (heading(dump, p, stage->name))
+            ir_print(dump, p);
+    }
+}
+
+static Plan *finish(Program *p, Assembly *assembly, Text *dump) {
+    run_stages(p, final_stages, dump);
+    Fusion *fusion = choose_stored(p);
+    fuse(fusion);
+    fusion_verify(fusion);
+    if (heading(dump, p, "fuse"))
+        fusion_print(dump, fusion);
+    return plan_program(fusion, assembly);
+}
+
 Compilation compile(Arena *arena, const Graph *graph, const Options *options, Text *dump) {
     Error error;
     Job *job = NEW(arena, Job);
@@ -60,35 +104,22 @@ Compilation compile(Arena *arena, const Graph *graph, const Options *options, Te
     if (!job->target)
         arena_raise(arena, &error);
     check_skips(job);
-    if (heading(dump, "graph"))
+    if (heading(dump, NULL, "graph"))
         graph_print(dump, graph);
 
     Program *p = ir_program(job);
-    for (size_t i = 0; i < COUNT_OF(stages); i++) {
-        stages[i].run(p);
-        if (!arena_try(arena, verify, p, &error)) {
-            error_wrap(&error, "after %s", stages[i].name);
-            arena_raise(arena, &error);
-        }
-        if (heading(dump, stages[i].name))
-            ir_print(dump, p);
-    }
-
-    Fusion *fusion = choose_stored(p);
-    fuse(fusion);
-    fusion_verify(fusion);
-    if (heading(dump, "fuse"))
-        fusion_print(dump, fusion);
-
-    Compilation result;
-    result.artifact = plan_artifact(fusion, &result.sources);
-    count_passes(job, result.artifact);
-    plan_validate(arena, result.artifact);
-    if (heading(dump, "plan"))
-        plan_print(dump, result.artifact);
-    for (size_t i = 0; i < result.artifact->n_kernels && heading(dump, "kernel"); i++)
-        text_put(dump, result.sources[i]);
-    return result;
+    run_stages(p, joint_stages, dump);
+    Artifact *artifact = MESSAGE(arena, artifact);
+    Assembly assembly = {artifact};
+    artifact->forward = finish(p, &assembly, dump);
+    artifact->backward = p->backward ? finish(p->backward, &assembly, dump) : NULL;
+    count_passes(job, artifact);
+    plan_validate(arena, artifact);
+    if (heading(dump, NULL, "plan"))
+        plan_print(dump, artifact);
+    for (size_t i = 0; i < artifact->n_kernels && heading(dump, NULL, "kernel"); i++)
+        text_put(dump, assembly.sources.at[i]);
+    return (Compilation){artifact, assembly.sources.at};
 }
 
 void compiler_list_ops(Text *text) {

@@ -47,10 +47,10 @@ int flags_split(char *flags, const char **words, int count) {
 }
 
 char *toolchain_unit(Arena *arena, const Target *target, const char *kernel) {
-    return arena_format(arena, "%s%s%s%s#line 1 \"kernel\"\n%s",
+    return arena_format(arena, "%s%s%s%s%s#line 1 \"kernel\"\n%s",
                         target->emulated ? source_emu_abi_h : "",
                         target->emulated ? source_emu_cuh : source_cuda_cuh, source_prelude_cuh,
-                        source_reduce_cuh, kernel);
+                        source_reduce_cuh, source_philox_cuh, kernel);
 }
 
 const char *toolchain_identity(const Toolchain *toolchain, const Target *target) {

@@ -23,6 +23,10 @@ def rand(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
+def leaf(*shape, dtype=torch.float64):
+    return rand(*shape, dtype=dtype).requires_grad_()
+
+
 def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
@@ -35,7 +39,7 @@ def sweep(cases, one_in):
         yield pytest.param(*case, id=name, marks=() if chosen else pytest.mark.full)
 
 
-def _copies(args, widen=False):
+def copies(args, widen=False):
     """New tensors with the same strides, offsets and sharing of memory."""
     storages = {}
 
@@ -50,7 +54,8 @@ def _copies(args, widen=False):
             storages[key] = whole.to(
                 torch.float64 if widen and x.is_floating_point() else x.dtype, copy=True
             )
-        return storages[key].as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+        twin = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
+        return twin.detach().requires_grad_(x.requires_grad)
 
     return tree_map(duplicate, args)
 
@@ -73,7 +78,7 @@ def compare(compiled, function, *args, narrowest=None, strides=True):
     )
     runs = []
     for callee, widen in ((compiled, False), (function, False), (widened, True)):
-        given = _copies(args, widen)
+        given = copies(args, widen)
         runs.append(tree_leaves((callee(*given), given)))
     assert _sharing(runs[0]) == _sharing(runs[1])
     for got, eager, exact in zip(*runs, strict=True):

@@ -21,6 +21,7 @@ def _site(tmp_path_factory, name, directory):
 def daemon(tmp_path_factory):
     site = _site(tmp_path_factory, "daemon", programs.installed_dir() / "bin")
     os.environ.update(site.settings, GCD_STRICT="1", GCD_TARGET="emu")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("aot"))
     torch.backends.cudnn.allow_tf32 = False
     torch.set_num_threads(1)
     yield site
@@ -45,9 +46,9 @@ def graphs(monkeypatch, sanitized):
     seen = []
     compile_graph = _daemon.compile_graph
 
-    def note(graph, text):
-        program, summary = compile_graph(graph, text)
-        seen.append((text.source, summary))
+    def note(source, *rest):
+        program, summary = compile_graph(source, *rest)
+        seen.append((source, summary))
         return program, summary
 
     monkeypatch.setattr(_daemon, "compile_graph", note)

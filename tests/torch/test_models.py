@@ -8,6 +8,7 @@ import torch
 import transformers
 from support import oracle, suite
 from support.checks import DEVICE, Counting, check, compare, sweep
+from support.gradients import check_gradients
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = [
@@ -18,17 +19,53 @@ SENTENCES = [
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "f32"])
-@pytest.mark.parametrize("name", suite.WORKLOADS)
+@pytest.mark.parametrize("name", suite.INFERENCE)
 def test_small_workload(name, dtype):
     model, x = suite.build(name, DEVICE, dtype, small=True)
     reference, _ = check(oracle.perturb(model), x)
     oracle.assert_informative(reference)
 
 
-@pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.WORKLOADS], 3)))
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.INFERENCE], 3)))
 def test_small_workload_through_aot(name):
     model, x = suite.build(name, DEVICE, torch.float32, small=True)
     check(oracle.perturb(model), x, route="aot", opaque=None)
+
+
+class Autocast(torch.nn.Module):
+    """Autocast leaves float64 alone, so a widened copy of this is the exact reference."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return self.model(*inputs)
+
+
+def train(name, mixed=False, **how):
+    model, inputs = suite.build_trainer(name, DEVICE, small=True, dropout=False)
+    model = Autocast(model) if mixed else model
+    narrowest = torch.bfloat16 if mixed else torch.float32
+    results = check_gradients(
+        oracle.perturb(model), *inputs, narrowest=narrowest, **{"used": [0]} | how
+    )
+    oracle.assert_informative(results[0])
+
+
+@pytest.mark.parametrize("name", suite.TRAINING)
+def test_small_trainer_under_autocast(name):
+    train(name, mixed=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", suite.TRAINING)
+@pytest.mark.parametrize(
+    "how", [{}, {"used": None}, {"route": "aot"}, {"dynamic": True, "route": "auto"}], ids=str
+)
+def test_small_trainer_in_float32(name, how):
+    train(name, **how)
 
 
 def test_changing_batch_and_length():

@@ -64,7 +64,7 @@ def test_opaque_step_through_aot(name):
 
 def test_random_numbers_come_from_pytorchs_generator():
     def function(x):
-        return F.dropout(x, 0.5) + torch.rand_like(x)
+        return x.bernoulli(0.5) + torch.rand_like(x)
 
     x, results = rand(64), []
     for callee in (torch.compile(function, backend="gcd"), function):
@@ -101,15 +101,6 @@ def test_departure_is_right_and_counted(reason, daemon):
     assert daemon.stats()["via_aot"][reason] > before
     with pytest.raises(Exception, match=f"cannot take the direct route: {reason}"):
         check(DEPARTURES[reason], rand(5, 8))
-
-
-def test_gradients_go_through_aot():
-    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU())
-    model, x, counts = model.to(DEVICE), rand(4, 8), Counting()
-    losses = [callee(x).square().sum() for callee in (torch.compile(model, backend="gcd"), model)]
-    got, eager = (torch.autograd.grad(loss, list(model.parameters())) for loss in losses)
-    torch.testing.assert_close(got, eager)
-    assert counts["via_aot"] == 1
 
 
 def test_grad_mode_inside_a_graph():

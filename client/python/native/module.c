@@ -49,26 +49,40 @@ static void free_program(PyObject *capsule) {
     program_free(PyCapsule_GetPointer(capsule, PROGRAM_CAPSULE));
 }
 
+static PyObject *describe_outputs(const Program *program) {
+    const Plan *plan = program_plan(program, FORWARD);
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; i + program_saved(program) < plan->n_outputs; i++) {
+        const Output *output = plan->outputs[i];
+        native_append(&list,
+                      Py_BuildValue("(iNi)", output->kind, PyBool_FromLong(output->requires_grad),
+                                    output->fate_case ? (int)output->copied_to : -1));
+    }
+    return list;
+}
+
 static PyObject *describe(const Program *program) {
     const Variant *v = program->first;
-    const Plan *plan = program_plan(program);
     PyObject *mutated = PyList_New(0), *opaque = PyList_New(0);
     int kernels = 0, products = 0, library = 0;
-    for (size_t i = 0; i < plan->n_inputs; i++)
-        if (plan->inputs[i]->mutated)
+    for (size_t i = 0; i < v->plans[FORWARD]->n_inputs; i++)
+        if (v->plans[FORWARD]->inputs[i]->mutated)
             native_append(&mutated, PyLong_FromSize_t(i));
-    for (size_t i = 0; i < plan->n_steps; i++) {
-        const Step *step = plan->steps[i];
-        kernels += step->kind_case == GCD__STEP__KIND_LAUNCH;
-        products += step->kind_case == GCD__STEP__KIND_MATMUL;
-        library += step->kind_case == GCD__STEP__KIND_LIBRARY;
-        if (step->kind_case == GCD__STEP__KIND_OPAQUE)
-            native_append(&opaque, Py_BuildValue("(Is)", step->call, step->opaque->reason));
+    for (Direction d = FORWARD; d <= BACKWARD && v->plans[d]; d++) {
+        for (size_t i = 0; i < v->plans[d]->n_steps; i++) {
+            const Step *step = v->plans[d]->steps[i];
+            kernels += step->kind_case == GCD__STEP__KIND_LAUNCH;
+            products += step->kind_case == GCD__STEP__KIND_MATMUL;
+            library += step->kind_case == GCD__STEP__KIND_LIBRARY;
+            if (step->kind_case == GCD__STEP__KIND_OPAQUE)
+                native_append(&opaque, Py_BuildValue("(Is)", step->call, step->opaque->reason));
+        }
     }
-    return Py_BuildValue("{ss si sd sd si si si sN sN}", "key", v->compiled->key, "source",
+    return Py_BuildValue("{ss si sd sd si si si sN sN sN}", "key", v->compiled->key, "source",
                          v->compiled->source, "request_seconds", v->request_seconds, "load_seconds",
                          v->load_seconds, "kernels", kernels, "products", products, "library",
-                         library, "mutated", mutated, "opaque", opaque);
+                         library, "mutated", mutated, "opaque", opaque, "outputs",
+                         describe_outputs(program));
 }
 
 static PyObject *compile(PyObject *module, PyObject *args) {
@@ -162,7 +176,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!error_type || PyModule_AddObjectRef(module, "Error", error_type) != 0 ||
         PyModule_AddIntMacro(module, ERROR_UNSUPPORTED) != 0 ||
         PyModule_AddIntMacro(module, ERROR_MEMORY) != 0 ||
-        PyModule_AddStringConstant(module, "version", GCD_VERSION) != 0)
+        PyModule_AddStringConstant(module, "version", GCD_VERSION) != 0 ||
+        PyModule_AddStringConstant(module, "build", GCD_BUILD) != 0)
         Py_CLEAR(module);
     return module;
 }

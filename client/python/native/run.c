@@ -8,12 +8,6 @@ typedef struct {
     PyThreadState *thread;
 } Caller;
 
-static void drop_capsules(const TorchHost *host, PyObject *list, Py_ssize_t first) {
-    for (Py_ssize_t i = first; i < PyList_Size(list); i++)
-        if (PyCapsule_CheckExact(PyList_GetItem(list, i)))
-            torch_drop(host, PyCapsule_GetPointer(PyList_GetItem(list, i), NULL));
-}
-
 static PyObject *capsule_of(const TorchHost *host, const Tensor *tensor) {
     Error error;
     void *view = torch_view(host, tensor, &error);
@@ -28,17 +22,21 @@ static PyObject *list_of(const int64_t *numbers, size_t count) {
 }
 
 static bool adopt_results(TorchHost *host, PyObject *results, HostCall *call, Error *error) {
-    size_t taken = 0;
-    bool done = (size_t)PyList_Size(results) == call->result_count ||
-                error_set(error, ERROR_INVALID,
-                          "the op gave another number of results than when it was traced");
-    for (; done && taken < call->result_count; taken++)
-        done = torch_adopt(host,
-                           PyCapsule_GetPointer(PyList_GetItem(results, (Py_ssize_t)taken), NULL),
-                           &call->results[taken], error);
-    drop_capsules(host, results, (Py_ssize_t)taken);
-    for (size_t i = 0; !done && i + 1 < taken; i++)
-        torch_drop(host, call->results[i].memory.handle);
+    size_t count = (size_t)PyList_Size(results);
+    Handle *handles = count == call->result_count ? calloc(count + 1, sizeof *handles) : NULL;
+    for (size_t i = 0; i < count; i++) {
+        Handle handle = PyCapsule_GetPointer(PyList_GetItem(results, (Py_ssize_t)i), NULL);
+        if (handles)
+            handles[i] = handle;
+        else
+            torch_drop(host, handle);
+    }
+    bool done = handles ? torch_adopt_all(host, handles, call, error)
+                : count == call->result_count
+                    ? error_set(error, ERROR_MEMORY, "out of memory")
+                    : error_set(error, ERROR_INVALID,
+                                "the op gave another number of results than when it was traced");
+    free(handles);
     return done;
 }
 
@@ -60,21 +58,24 @@ static bool call_back(Host *host, uint32_t position, HostCall *call, Error *erro
     return done;
 }
 
-static bool read_inputs(const TorchHost *host, PyObject *list, Tensor *inputs, Error *error) {
-    for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
-        PyObject *item = PyList_GetItem(list, i);
-        if (PyCapsule_CheckExact(item)) {
-            if (!torch_describe(host, PyCapsule_GetPointer(item, NULL), &inputs[i], error))
-                return error_wrap(error, "input %zd", i);
-            continue;
-        }
-        inputs[i] = (Tensor){.sizes = {PyLong_AsLongLong(item)}};
+/* Every handle is taken, even after a failure. */
+static bool read_inputs(const TorchHost *host, PyObject *list, const Plan *plan, Tensor *inputs,
+                        Error *error) {
+    bool done = true;
+    for (size_t i = 0, count = (size_t)PyList_Size(list); i < count; i++) {
+        PyObject *item = PyList_GetItem(list, (Py_ssize_t)i);
+        Handle handle = PyCapsule_CheckExact(item) ? PyCapsule_GetPointer(item, NULL) : NULL;
+        bool is_token = i < plan->n_inputs && !plan->inputs[i]->input;
+        inputs[i] = (Tensor){{.handle = handle}, .sizes = {handle ? 0 : PyLong_AsLongLong(item)}};
         if (PyErr_Occurred()) {
             PyErr_Clear();
-            return error_set(error, ERROR_UNSUPPORTED, "input %zd is not a 64-bit integer", i);
+            done = error_set(error, ERROR_UNSUPPORTED, "input %zu is not a 64-bit integer", i);
+        } else if (done && handle && !is_token &&
+                   !torch_describe(host, handle, &inputs[i], error)) {
+            done = error_wrap(error, "input %zu", i);
         }
     }
-    return true;
+    return done;
 }
 
 /* Aliases are described, so that Python can make views that autograd knows of. */
@@ -84,6 +85,8 @@ static PyObject *convert_output(const TorchHost *host, const Gcd__Output *output
         return capsule_of(host, tensor);
     if (output->kind == GCD__OUTPUT__KIND__SCALAR)
         return PyLong_FromLongLong(tensor->sizes[0]);
+    if (output->kind == GCD__OUTPUT__KIND__NONE)
+        return Py_BuildValue("");
     bool of_output = output->kind == GCD__OUTPUT__KIND__VIEW_OF_OUTPUT;
     return Py_BuildValue(
         "(iINNL)", output->kind, output->origin, list_of(tensor->sizes, (size_t)tensor->rank),
@@ -102,36 +105,42 @@ static PyObject *convert_outputs(const TorchHost *host, const Plan *plan, const 
     return list;
 }
 
+static bool invoke(Caller *caller, Program *program, Invocation *call, Error *error) {
+    caller->host.base.opaque = call_back;
+    caller->thread = PyEval_SaveThread();
+    bool done = program_run(program, &caller->host.base, call, error);
+    PyEval_RestoreThread(caller->thread);
+    return done;
+}
+
 PyObject *native_run(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *capsule, *list, *result = NULL;
     Caller caller;
-    if (!PyArg_ParseTuple(args, "OO!O", &capsule, &PyList_Type, &list, &caller.callback))
+    int backward;
+    if (!PyArg_ParseTuple(args, "OpO!O", &capsule, &backward, &PyList_Type, &list,
+                          &caller.callback))
         return NULL;
     Program *program = PyCapsule_GetPointer(capsule, PROGRAM_CAPSULE);
     const TorchDevice *device = program ? PyCapsule_GetContext(capsule) : NULL;
-    if (!device)
-        return PyErr_Format(PyExc_ValueError, "the program is not loaded on a device");
+    Invocation call = {backward ? BACKWARD : FORWARD, .input_count = (size_t)PyList_Size(list)};
+    const Plan *plan = device ? program_plan(program, call.direction) : NULL;
+    if (!plan)
+        return PyErr_Format(PyExc_ValueError,
+                            "the program is not loaded on a device, or has no such plan");
+    if (!(call.inputs = calloc(call.input_count + plan->n_outputs + 1, sizeof(Tensor))))
+        return PyErr_NoMemory();
+    call.outputs = call.inputs + call.input_count;
 
-    const Plan *plan = program_plan(program);
-    size_t count = (size_t)PyList_Size(list);
-    Tensor *inputs = malloc((count + plan->n_outputs + 1) * sizeof *inputs);
     Error error;
-    bool began = false, done = torch_host(&caller.host, device->shim, device->ordinal, &error) &&
-                               (inputs ? read_inputs(&caller.host, list, inputs, &error)
-                                       : error_set(&error, ERROR_MEMORY, "out of memory"));
-    if (done) {
-        caller.host.base.opaque = call_back;
-        caller.thread = PyEval_SaveThread();
-        done =
-            program_run(program, &caller.host.base, inputs, count, inputs + count, &began, &error);
-        PyEval_RestoreThread(caller.thread);
-    }
-    if (done)
-        result = convert_outputs(&caller.host, plan, inputs + count);
+    bool has_host = torch_host(&caller.host, device->shim, device->ordinal, &error);
+    if (read_inputs(&caller.host, list, plan, call.inputs, &error) && has_host &&
+        invoke(&caller, program, &call, &error))
+        result = convert_outputs(&caller.host, call.plan, call.outputs);
     else if (!PyErr_Occurred())
-        native_raise(&error, began);
-    drop_capsules(&caller.host, list, 0);
-    free(inputs);
+        native_raise(&error, call.began);
+    for (size_t i = 0; i < call.input_count; i++)
+        torch_drop(&caller.host, call.inputs[i].memory.handle);
+    free(call.inputs);
     return result;
 }

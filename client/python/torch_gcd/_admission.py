@@ -64,6 +64,8 @@ def _is_pure(node: torch.fx.Node) -> bool:
         return False
     if node.op == "call_method":
         return isinstance(example(node.args[0]), torch.Tensor)
+    if target is operator.getitem and getattr(node.args[0], "target", None) is _private.CHECKPOINT:
+        return True
     if target is operator.setitem or target in _private.HARMLESS_CALLS:
         return True
     gives = any(isinstance(v, torch.Tensor | _private.Symbolic) for v in leaves(example(node)))
@@ -73,12 +75,16 @@ def _is_pure(node: torch.fx.Node) -> bool:
     )
 
 
-def check(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """Raises NotDirect, or returns the grad mode in which the graph ends."""
-    for tensor in _tensors(inputs):
-        if type(tensor) not in _private.PLAIN_TENSOR_TYPES or _private.is_wrapped(tensor):
-            raise NotDirect("tensor_subclass", f"an input is a {type(tensor).__name__}")
-    grad, autocast_depth = torch.is_grad_enabled(), 0
+def checkpointed(module: torch.fx.GraphModule, node: Any) -> torch.fx.GraphModule | None:
+    """The node's body, if it is a call of torch.utils.checkpoint that recomputes all of it."""
+    if node.target is not _private.CHECKPOINT:
+        return None
+    body = getattr(module, node.args[0].target)
+    return None if _private.is_selective(body) else body
+
+
+def _check_nodes(module: torch.fx.GraphModule, grad: bool) -> bool:
+    autocast_depth = 0
     for node in module.graph.nodes:
         if node.op in ("placeholder", "output"):
             continue
@@ -86,17 +92,24 @@ def check(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
             grad = bool(node.args[0])
         elif node.target in (_private.ENTER_AUTOCAST, _private.EXIT_AUTOCAST):
             autocast_depth += 1 if node.target is _private.ENTER_AUTOCAST else -1
+        elif body := checkpointed(module, node):
+            grad = _check_nodes(body, grad)
+        elif node.op == "get_attr" and all(checkpointed(module, user) for user in node.users):
+            continue
         elif node.op == "get_attr" or isinstance(node.target, _private.HigherOrderOperator):
             raise NotDirect("higher_order_op", node.name)
         elif not _is_pure(node):
             raise NotDirect("python_call", node.name)
         elif node.meta.get("unbacked_bindings"):
             raise NotDirect("data_dependent", node.name)
-        elif grad and any(
-            tensor.requires_grad
-            for tensor in _tensors([example(n) for n in (node, *node.all_input_nodes)])
-        ):
-            raise NotDirect("gradients", node.name)
     if autocast_depth:
         raise NotDirect("python_call", "an autocast region stays open")
     return grad
+
+
+def check(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Raises NotDirect, or returns the grad mode in which the graph ends."""
+    for tensor in _tensors(inputs):
+        if type(tensor) not in _private.PLAIN_TENSOR_TYPES or _private.is_wrapped(tensor):
+            raise NotDirect("tensor_subclass", f"an input is a {type(tensor).__name__}")
+    return _check_nodes(module, torch.is_grad_enabled())

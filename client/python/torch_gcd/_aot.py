@@ -1,17 +1,22 @@
 """The route through AOTAutograd, which hands over forward and backward as graphs of plain ops."""
 
+import functools
+import hashlib
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from torch_gcd import _daemon, _private, _stats
-from torch_gcd._errors import GcdError, fall_back
+from torch_gcd import _daemon, _native, _private, _stats, _text
+from torch_gcd._errors import GcdError, refuse_double_backward
 from torch_gcd._graph import Call, Graph, Value
 from torch_gcd._runner import NotRun, Runner
 
 aten = torch.ops.aten
+_PYTORCHS_NAMESPACES = ("aten", "prim", "prims", "_c10d_functional")
 
 
 def _detach(call: Call) -> bool:
@@ -102,40 +107,50 @@ def _refuse_overlap(args: Sequence[Any], mutated: list[int]) -> None:
                     )
 
 
+@dataclass
+class _Part:
+    runner: Runner
+    mutated: list[int]
+    is_backward: bool
+
+    def __call__(self, args: list[Any]) -> Any:
+        if self.is_backward:
+            refuse_double_backward()
+        if self.mutated:
+            _refuse_overlap(args, self.mutated)
+        return self.runner(args)
+
+    def load(self) -> None:
+        self.runner.load()
+
+
+@functools.cache
+def _identity() -> str:
+    """Of the daemon, and of the classes here, whose objects the cache holds."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return _native.build + hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+
+
+def _cache_tag(module: torch.fx.GraphModule, device: torch.device) -> str | None:
+    """What AOTAutograd's key lacks. It cannot cover a custom op's definition: then None."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    for target in (node.target for graph in graphs for node in graph.nodes):
+        is_op = isinstance(target, _private.OpOverload | _private.OpOverloadPacket)
+        if is_op and str(target).partition(".")[0] not in _PYTORCHS_NAMESPACES:
+            return None
+    return " ".join(["gcd", _identity(), *_text.flags(device)])
+
+
 def compile_via_aot(
     module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device
 ) -> Callable[..., Any]:
-    mutated: list[int] = []
-    is_forward = True
-
-    def compile_part(part: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
-        if is_forward:
-            mutated.extend(_private.inputs_mutated_under_aot(len(inputs)))
-        try:
-            runner = _compile(part, device)
-        except GcdError as error:
-            if is_forward:
-                raise
-            fall_back(error)
-            return lambda args: part(*args)
-
-        def run(args: list[Any]) -> Any:
-            try:
-                return runner(args)
-            except NotRun as error:
-                fall_back(error)
-                return part(*args)
-
-        return run
+    def compile_part(part: torch.fx.GraphModule, is_backward: bool) -> _Part:
+        count = len(part.graph.find_nodes(op="placeholder"))
+        return _Part(
+            _compile(part, device), [] if is_backward else aot.mutated_inputs(count), is_backward
+        )
 
     with _stats.timed("aot"):
-        compiled = _private.through_aot(module, inputs, compile_part)
-    is_forward = False
-    if not mutated:
-        return compiled
+        from torch_gcd._private import aot
 
-    def run_unless_overlapping(*args: Any) -> Any:
-        _refuse_overlap(args, mutated)
-        return compiled(*args)
-
-    return run_unless_overlapping
+        return aot.compile_parts(module, inputs, compile_part, _cache_tag(module, device))

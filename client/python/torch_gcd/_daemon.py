@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from torch_gcd import _native, _private, _stats, _text
+from torch_gcd import _native, _private, _stats
 from torch_gcd._errors import GcdError
 from torch_gcd._graph import Graph
 from torch_gcd._install import nvrtc_dir
@@ -67,11 +67,14 @@ def _open(device: torch.device) -> object:
         return _native.open_device(ordinal, _private.shim_library(device))
 
 
-def compile_graph(graph: Graph, text: _text.Text) -> tuple[object, "_native.Summary"]:
+def compile_graph(
+    source: str, device: torch.device, graph: Graph | None = None
+) -> tuple[object, "_native.Summary"]:
+    """`graph` only serves to say where in the user's program something is."""
     named = os.environ.get("GCD_TARGET", "")
-    target = named if graph.device.type == "cuda" and named != "emu" else ""
+    target = named if device.type == "cuda" and named != "emu" else ""
     try:
-        program, summary = _native.compile(_open(graph.device), text.source, target, nvrtc_dir())
+        program, summary = _native.compile(_open(device), source, target, nvrtc_dir())
     except _native.Error as error:
         raise explain(error, graph) from None
     outcome = ("misses", "hits", "joined")[summary["source"]]
@@ -81,6 +84,6 @@ def compile_graph(graph: Graph, text: _text.Text) -> tuple[object, "_native.Summ
     _stats.add("opaque_steps", len(summary["opaque"]))
     log.info("gcd: graph %.12s is among the %s", summary["key"], outcome)
     for position, reason in summary["opaque"]:
-        call = graph.calls[position]
-        log.info("gcd: PyTorch runs %s (%s): %s", call.op, describe(call.node), reason)
+        if call := graph and graph.calls[position]:
+            log.info("gcd: PyTorch runs %s (%s): %s", call.op, describe(call.node), reason)
     return program, summary

@@ -8,8 +8,8 @@ import torch
 
 from torch_gcd import _admission, _daemon, _private, _stats
 from torch_gcd._errors import NotDirect
-from torch_gcd._graph import Graph, Value, leaves, map_leaves
-from torch_gcd._runner import Runner
+from torch_gcd._graph import Call, Graph, Value, leaves, map_leaves, values_in
+from torch_gcd._runner import Runner, Tracking
 
 aten = torch.ops.aten
 
@@ -27,9 +27,6 @@ _ASSIGNMENTS = (aten.fill_.Tensor, aten.index_put_.default)
 
 @functools.cache
 def _is_expanded(op: _private.OpOverload) -> bool:
-    # Which of its kernels computes attention is PyTorch's to decide.
-    if op is aten.scaled_dot_product_attention.default:
-        return True
     return str(op).removesuffix(".default") not in _daemon.known_ops() and _private.is_composite(op)
 
 
@@ -46,6 +43,10 @@ def _is_number(constant: torch.Tensor) -> bool:
     return not _private.is_fake(constant) and constant.is_cpu and constant.numel() == 1
 
 
+def _is_differentiable(fake: Any) -> bool:
+    return isinstance(fake, torch.Tensor) and (fake.is_floating_point() or fake.is_complex())
+
+
 class _Recorder(_private.TorchDispatchMode):
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         super().__init__()
@@ -53,6 +54,11 @@ class _Recorder(_private.TorchDispatchMode):
         self.node: Any = None  # the FX node that is running
         self.values = {id(fake): graph.add_input(fake) for fake in inputs}
         self.inputs = set(graph.inputs)
+        for value in graph.inputs:
+            value.history.tracked = getattr(value.fake, "requires_grad", False)
+        self.parameters = [v for v in graph.inputs if v.history.tracked and v.native]
+        self.region = self.regions = 0
+        self.results: dict[torch.fx.Node, Any] = {}
         self.numbers: dict[int, tuple[torch.Tensor, Any]] = {}  # one-element constants, until used
 
     def fill(self, fake: torch.Tensor, number: Any) -> Any:
@@ -85,6 +91,11 @@ class _Recorder(_private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
+        if func is aten.scaled_dot_product_attention.default:
+            # Which kernel computes it is PyTorch's to decide, and depends on what needs a gradient.
+            tracked = [x for x in leaves((args, kwargs)) if self.is_tracked(x)]
+            with _private.requiring_grad(tracked):
+                return _private.expand(self, func, args, kwargs)
         if _is_expanded(func):
             return _private.expand(self, func, args, kwargs)
         if func is aten.lift_fresh.default and _is_number(args[0]):
@@ -95,11 +106,51 @@ class _Recorder(_private.TorchDispatchMode):
         result = func(*args, **kwargs)
         if not _only_asks(func, result):
             values = self.graph.add_call(op, operands, named, result, self.node)
+            self.track(self.graph.calls[-1])
             for fake, value in zip(leaves(result), leaves(values), strict=True):
                 if isinstance(value, Value):
                     self.check(value)
                     self.values[id(fake)] = value
         return result
+
+    def is_tracked(self, leaf: Any) -> bool:
+        return id(leaf) in self.values and self.values[id(leaf)].history.tracked
+
+    def track(self, call: Call) -> None:
+        """The daemon differentiates what a plan holds, and would not miss a gradient elsewhere."""
+        if _private.is_inside_function():
+            raise NotDirect("python_call", f"{self.node.name} hides an autograd.Function")
+        call.no_grad, call.region = not torch.is_grad_enabled(), self.region
+        if call.no_grad or call.op is aten.detach.default:
+            return
+        sources = [value for value in values_in((call.args, call.kwargs)) if value.history.tracked]
+        for value in (*call.writes, *filter(None, call.results)):
+            if value.base and value not in call.writes:
+                value.history = value.base.history
+            if sources and _is_differentiable(value.fake):
+                value.history.tracked = True
+                self.graph.parameters = self.parameters
+                if not all(v.native for v in (value, *sources)):
+                    raise NotDirect("gradients", f"{self.node.name} passes one outside the plan")
+
+    def run(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        placeholders = iter(inputs)
+        results: dict[torch.fx.Node, Any] = {}
+        for node in module.graph.nodes:
+            self.node = node
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.get)
+            if node.op == "placeholder":
+                results[node] = next(placeholders)
+            elif node.op == "call_method":
+                results[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+            elif body := _admission.checkpointed(module, node):
+                outer, self.regions = self.region, self.regions + 1
+                self.region = outer or self.regions
+                results[node], self.region = self.run(body, args[1:]), outer
+            elif node.op == "call_function":
+                results[node] = node.target(*args, **kwargs)
+        self.results.update(results)
+        return args[0]
 
     def restate(self, op: _private.OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """The call as the graph is to have it."""
@@ -145,22 +196,10 @@ def _record(module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.d
     graph = Graph(device)
     fake_mode, fakes = _private.fake_inputs(inputs)
     recorder = _Recorder(graph, fakes)
-    placeholders = iter(fakes)
-    results: dict[torch.fx.Node, Any] = {}
     with _private.recording(fake_mode), recorder:
-        for node in module.graph.nodes:
-            recorder.node = node
-            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
-            if node.op == "placeholder":
-                results[node] = next(placeholders)
-            elif node.op == "call_method":
-                results[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
-            elif node.op == "call_function":
-                results[node] = node.target(*args, **kwargs)
-            else:
-                graph.finish(map_leaves(recorder.value, args[0]))
+        graph.finish(map_leaves(recorder.value, recorder.run(module, fakes)))
     # Both sides now show each tensor as the graph leaves it.
-    for node, result in results.items():
+    for node, result in recorder.results.items():
         if "example_value" in node.meta and not _agrees(result, _admission.example(node)):
             raise NotDirect("mismatch", f"{node.name} records with another dtype or other sizes")
     return graph
@@ -180,9 +219,10 @@ def compile_direct(
             raise NotDirect("other", f"recording failed: {error}") from error
     outputs = map(_admission.example, leaves(module.graph.output_node().args[0]))
     try:
-        runner = Runner(graph, [getattr(output, "requires_grad", False) for output in outputs])
+        runner = Runner(graph, [Tracking.of(output) for output in outputs])
     except _daemon.Refused as refusal:
-        raise NotDirect("aliasing", str(refusal)) from refusal
+        reason = "gradients" if graph.parameters else "aliasing"
+        raise NotDirect(reason, str(refusal)) from refusal
     if final_grad_mode == torch.is_grad_enabled():
         return lambda *args: runner(args)
 

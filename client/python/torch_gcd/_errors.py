@@ -3,6 +3,8 @@
 import os
 import warnings
 
+import torch
+
 from torch_gcd import _stats
 
 
@@ -40,3 +42,11 @@ def fall_back(cause: Exception, *, warn: bool = True) -> None:
     if warn and message not in _warned:
         _warned.add(message)
         warnings.warn(message, GcdWarning, stacklevel=2)
+
+
+def refuse_double_backward() -> None:
+    """A compiled backward records nothing, so a gradient of its results would silently be 0."""
+    if torch.is_grad_enabled():
+        raise GcdError(
+            "a compiled graph cannot be differentiated twice: create_graph=True needs eager"
+        )

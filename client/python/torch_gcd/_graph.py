@@ -32,6 +32,13 @@ _NORMS = ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_n
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
+@dataclass
+class History:
+    """What a tensor shares with those of its views that autograd knows of."""
+
+    tracked: bool = False  # it may require a gradient
+
+
 @dataclass(eq=False)
 class Value:
     fake: Any
@@ -44,6 +51,7 @@ class Value:
     symbols: list[tuple[str, int]] = field(default_factory=list)
     base: "Value | None" = None  # the argument that it is a view of
     used: bool = False
+    history: History = field(default_factory=History)
 
     def root(self) -> "Value":
         value = self
@@ -61,6 +69,8 @@ class Call:
     writes: list[Value]
     node: torch.fx.Node  # for people
     opaque: bool = False
+    no_grad: bool = False
+    region: int = 0  # to recompute
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -84,7 +94,7 @@ def values_in(tree: Any) -> list[Value]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Value)]
 
 
-def _by_name(op: _private.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+def by_name(op: _private.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     names = [argument.name for argument in _private.arguments_of(op)]
     given = dict(zip(names, args, strict=False)) | kwargs
     return {name: given[name] for name in names if name in given}
@@ -104,6 +114,7 @@ class Graph:
         self.constants: list[tuple[Value, torch.Tensor]] = []
         self.calls: list[Call] = []
         self.outputs: Any = ()
+        self.parameters: list[Value] = []  # the inputs that the daemon is to differentiate by
 
     def _is_native(self, tensor: torch.Tensor) -> bool:
         return (
@@ -144,7 +155,7 @@ class Graph:
         """Returns the result with a Value for each tensor."""
         writes: list[Value] = []
         if isinstance(op, _private.OpOverload):
-            named = _by_name(op, args, kwargs)
+            named = by_name(op, args, kwargs)
             kwargs = {name: named[name] for name in named if name in kwargs}
             writes = _written(op, named)
         operands = values_in((args, kwargs))

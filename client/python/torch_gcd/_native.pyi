@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any, TypedDict
 
 version: str
+build: str
 ERROR_UNSUPPORTED: int
 ERROR_MEMORY: int
 
@@ -19,6 +20,8 @@ class Summary(TypedDict):
     library: int
     mutated: list[int]
     opaque: list[tuple[int, str]]  # each step's call and reason
+    # Forward's, but for the saved ones: kind, requires_grad, and the input to copy it to or -1.
+    outputs: list[tuple[int, bool, int]]
 
 # Ordinal -1 is the emulator. `library` is the path of PyTorch's library for that device.
 def open_device(ordinal: int, library: str, /) -> object: ...
@@ -28,9 +31,11 @@ def compile(
     device: object | None, text: str, target: str, nvrtc_dir: str | None, /
 ) -> tuple[object, Summary]: ...
 
-# An output is a tensor's capsule, an integer, or an alias: (kind, origin, sizes, strides, offset).
+# An output is a tensor's capsule, an integer, None, or an alias: (kind, origin, sizes, strides,
+# offset). It consumes the capsules among the inputs.
 def run(
     program: object,
+    backward: bool,
     inputs: list[Any],
     opaque: Callable[[int, list[Any], list[int]], list[Any]] | None,
     /,

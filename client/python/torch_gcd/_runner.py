@@ -1,200 +1,206 @@
-"""Calls a compiled graph: passes its inputs, runs its opaque steps and builds its outputs."""
+"""Calls a compiled graph: passes its inputs, joins it to autograd and builds its outputs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import enum
+from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 
-from torch_gcd import _daemon, _native, _private, _sizes, _stats, _text
-from torch_gcd._errors import GcdError
-from torch_gcd._graph import Graph, Value, is_size, leaves, map_leaves
+from torch_gcd import _daemon, _native, _private, _stats, _text
+from torch_gcd._errors import GcdError, NotDirect, refuse_double_backward
+from torch_gcd._graph import Graph, leaves, map_leaves
+from torch_gcd._link import Frame, Linker, fill, remember
 
-_INPUT, _VIEW_OF_INPUT, _VIEW_OF_OUTPUT = 1, 2, 3  # Output.Kind in artifact.proto
+_FRESH, _INPUT, _VIEW_OF_INPUT, _VIEW_OF_OUTPUT = range(4)  # Output.Kind in artifact.proto
+_SEEDS = -(2**63), 2**63 - 1
 
 
 class NotRun(GcdError):
     """These arguments do not suit the compiled graph. Nothing has been run or changed."""
 
 
-class _Frame:
-    """What one call holds outside the plan."""
+class Tracking(enum.Enum):
+    """What autograd knows of one of eager's outputs."""
 
-    def __init__(self) -> None:
-        self.foreign: dict[int, Any] = {}
-        self.symbols: dict[str, Any] = {}
-        self.tensors: Any = None  # iterators over what the plan has just supplied
-        self.sizes: Any = None
+    NOTHING = enum.auto()
+    FLAG = enum.auto()  # it requires a gradient and passes none on, as a view made under no_grad
+    HISTORY = enum.auto()
 
-
-@dataclass
-class _Source:
-    """Stands in a tree of arguments or outputs for a leaf that each call must supply."""
-
-    read: Callable[[_Frame], Any]
+    @staticmethod
+    def of(example: Any) -> "Tracking":
+        if not getattr(example, "requires_grad", False):
+            return Tracking.NOTHING
+        return Tracking.HISTORY if example.grad_fn else Tracking.FLAG
 
 
-@dataclass
-class _Keep:
-    """What to remember of the leaf at `position`: itself under `slot`, and some of its numbers."""
-
-    position: int
-    slot: int | None
-    symbols: list[tuple[str, int]]
-
-
-@dataclass
-class _Step:
-    op: Callable[..., Any]
-    arguments: Any
-    keeps: list[_Keep]
-    taken: list[int]
+def _unpack(made: list[Any]) -> list[Any]:
+    """Turns the capsules among a plan's outputs into tensors."""
+    fresh = [i for i, item in enumerate(made) if not isinstance(item, int | tuple | None)]
+    for position, tensor in zip(
+        fresh, _private.from_capsules([made[i] for i in fresh]), strict=True
+    ):
+        made[position] = tensor
+    return made
 
 
-def _fill(tree: Any, frame: _Frame) -> Any:
-    return map_leaves(lambda leaf: leaf.read(frame) if isinstance(leaf, _Source) else leaf, tree)
+def _view(base: torch.Tensor, alias: tuple[Any, ...]) -> torch.Tensor:
+    *_, sizes, strides, offset = alias
+    return base.as_strided(sizes, strides, base.storage_offset() + offset)
 
 
-def _remember(keeps: list[_Keep], values: Sequence[Any], frame: _Frame) -> None:
-    for keep in keeps:
-        if keep.slot is not None:
-            frame.foreign[keep.slot] = values[keep.position]
-        numbers = _sizes.numbers_in(values[keep.position]) if keep.symbols else ()
-        frame.symbols.update((name, numbers[position]) for name, position in keep.symbols)
+class GcdFunction(torch.autograd.Function):
+    """One node for the whole graph. Its results are the plan's differentiable outputs."""
 
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *parameters: torch.Tensor) -> Any:
+        runner, frame, tensors, made = call
+        made += runner.run_forward(frame, tensors)
+        saved = made[len(runner.outputs) :]
+        for position, item in enumerate(saved):
+            # Either way autograd will notice if the caller writes to it.
+            if isinstance(item, tuple):
+                kind, origin = item[:2]
+                saved[position] = (
+                    tensors[origin] if kind == _INPUT else _view(made[origin].detach(), item)
+                )
+        ctx.runner, ctx.sizes = runner, [item for item in saved if isinstance(item, int)]
+        ctx.save_for_backward(*saved[len(ctx.sizes) :])
+        ctx.set_materialize_grads(False)
+        return tuple(made[position] for position in runner.differentiable)
 
-class _Linker:
-    """Turns recorded values into the means of finding the real ones. Nothing fake outlives it."""
-
-    def __init__(self) -> None:
-        self.slots: dict[Value, int] = {}
-        self.keepers: dict[str, tuple[_Keep, int]] = {}
-
-    def keeps(self, values: Sequence[Value | None]) -> list[_Keep]:
-        keeps = []
-        for position, value in enumerate(values):
-            if value and (value.symbols or not value.native):
-                slot = None if value.native else self.slots.setdefault(value, len(self.slots))
-                keeps.append(_Keep(position, slot, []))
-                for name, number in value.symbols:
-                    self.keepers.setdefault(name, (keeps[-1], number))
-        return keeps
-
-    def expression(self, expression: sympy.Expr) -> _Source:
-        for name in sorted(symbol.name for symbol in expression.free_symbols):
-            if name not in self.keepers:
-                raise GcdError(f"no input or result gives the size {name} its value")
-            keep, number = self.keepers[name]
-            if (name, number) not in keep.symbols:
-                keep.symbols.append((name, number))
-        evaluate = _private.evaluator(expression)
-        return _Source(lambda frame: evaluate(frame.symbols))
-
-    def leaf(self, leaf: Any) -> Any:
-        if isinstance(leaf, Value) and leaf.native:
-            return _Source(lambda frame: next(frame.tensors))
-        if isinstance(leaf, Value):
-            slot = self.slots[leaf]
-            return _Source(lambda frame: frame.foreign[slot])
-        if is_size(leaf):
-            return _Source(lambda frame: next(frame.sizes))
-        if isinstance(leaf, _private.Symbolic):
-            number = self.expression(_private.expression_of(leaf))
-            kind = float if isinstance(leaf, torch.SymFloat) else None
-            return _Source(lambda frame: kind(number.read(frame))) if kind else number
-        return leaf
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> Any:
+        refuse_double_backward()
+        given = [g.to_dense().resolve_neg() for g in incoming if g is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        saved, capsules = _private.to_capsules(ctx.saved_tensors), iter(_private.to_capsules(given))
+        # Unless the graph is retained, the plan now has the only references, and frees as it goes.
+        ctx.maybe_clear_saved_tensors()
+        inputs = [*ctx.sizes, *saved, *(0 if g is None else next(capsules) for g in incoming)]
+        return None, *ctx.runner.run_plan(inputs, None)
 
 
 class Runner:
-    def __init__(self, graph: Graph, tracked: Sequence[bool] = ()) -> None:
-        """`tracked` says, for each leaf of the outputs, whether eager's requires a gradient."""
+    """It can be pickled, and must then be loaded."""
+
+    def __init__(self, graph: Graph, tracking: Sequence[Tracking] | None = None) -> None:
+        """`tracking` is for each leaf of the outputs."""
         with _stats.timed("record"):
             text = _text.write(graph)
-        self._program, summary = _daemon.compile_graph(graph, text)
-        self.summary = summary
+        self._source, self._device, self._seeded = text.source, graph.device, text.seeded
+        self._program, summary = _daemon.compile_graph(self._source, graph.device, graph)
         self._constants = [tensor for _, tensor in graph.constants]
         given = graph.inputs + [value for value, _ in graph.constants]
         self._tensors = [position for position, value in enumerate(given) if value.native]
+        parameters = set(graph.parameters)
+        self._parameters = [i for i, at in enumerate(self._tensors) if given[at] in parameters]
         self._mutated = summary["mutated"]
         self._calls_pytorch = bool(summary["library"] or summary["opaque"])
+        self.outputs = summary["outputs"]
+        self.differentiable = [
+            i for i, (kind, grad, _) in enumerate(self.outputs) if grad and kind == _FRESH
+        ]
+        self._copies = [(i, to) for i, (_, _, to) in enumerate(self.outputs) if to >= 0]
 
-        linker = _Linker()
+        linker = Linker()
         keeps = linker.keeps(given)
         self._scalars = [linker.expression(scalar) for scalar in text.scalars]
-        self._steps: dict[int, _Step] = {}
-        for position, _ in summary["opaque"]:
-            call = graph.calls[position]
-            arguments = map_leaves(linker.leaf, (call.args, call.kwargs))
-            self._steps[position] = _Step(
-                call.op, arguments, linker.keeps(call.results), text.taken[position]
-            )
-        outputs = list(leaves(graph.outputs))
-        self._outputs = map_leaves(linker.leaf, graph.outputs)
+        self._steps = {
+            at: linker.step(graph.calls[at], text.taken[at]) for at, _ in summary["opaque"]
+        }
+        self._tree = map_leaves(linker.leaf, graph.outputs)
         foreign = {linker.slots[v] for v in given if v.used and not v.native}
         self._keeps = [keep for keep in keeps if keep.symbols or keep.slot in foreign]
 
+        outputs = list(leaves(graph.outputs))
         supplied = [i for i, leaf in enumerate(outputs) if _text.is_operand(leaf)]
-        self._tracked = [i < len(tracked) and tracked[i] for i in supplied]
+        self._tracking = [tracking[i] if tracking else Tracking.NOTHING for i in supplied]
         self._twins = _first_occurrences([outputs[i] for i in supplied])
         self._is_plain = all(map(_text.is_operand, graph.outputs))
+        for (kind, grad, _), eager in zip(self.outputs, self._tracking, strict=False):
+            if kind != _INPUT and (
+                grad != (eager is Tracking.HISTORY) or (kind == _FRESH and eager is Tracking.FLAG)
+            ):
+                raise NotDirect("mismatch", "eager differs on which outputs require a gradient")
 
-    def _step(self, frame: _Frame, position: int, capsules: list[Any], sizes: list[int]) -> Any:
-        step = self._steps[position]
-        frame.tensors, frame.sizes = iter(_private.from_capsules(capsules)), iter(sizes)
-        args, kwargs = _fill(step.arguments, frame)
-        with torch.no_grad():
-            results = list(leaves(step.op(*args, **kwargs)))
-        _remember(step.keeps, results, frame)
-        return _private.to_capsules([results[i].resolve_neg() for i in step.taken])
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_program": None}
 
-    def _run(self, frame: _Frame, inputs: list[Any]) -> list[Any]:
+    def load(self) -> None:
+        self._program, summary = _daemon.compile_graph(self._source, self._device)
+        if {position for position, _ in summary["opaque"]} != set(self._steps):
+            raise GcdError("the daemon leaves other calls to PyTorch than the one that was cached")
+
+    def run_plan(self, inputs: list[Any], frame: Frame | None) -> list[Any]:
+        """Without a frame it runs backward, which has no opaque step."""
+
         def step(position: int, capsules: list[Any], sizes: list[int]) -> Any:
-            return self._step(frame, position, capsules, sizes)
+            assert frame
+            return self._steps[position].run(frame, capsules, sizes)
 
         try:
             # The graph has autocast's casts already.
             if self._calls_pytorch and _private.is_any_autocast_enabled():
                 with _private.without_autocast():
-                    return _native.run(self._program, inputs, step)
-            return _native.run(self._program, inputs, step)
+                    return _unpack(_native.run(self._program, not frame, inputs, step))
+            return _unpack(_native.run(self._program, not frame, inputs, step))
         except _native.Error as error:
             message, code, _, began = error.args
             if code == _native.ERROR_MEMORY:
                 raise torch.OutOfMemoryError(f"gcd: {message}") from None
-            raise (GcdError if began else NotRun)(message) from None
+            raise (NotRun if frame and not began else GcdError)(message) from None
 
-    def _output(self, made: Any, tensors: list[torch.Tensor], results: list[Any]) -> Any:
-        position = len(results)
-        if self._twins[position] < position:
-            return results[self._twins[position]]
-        if not isinstance(made, tuple):
-            return made if isinstance(made, int) else _private.from_capsules([made])[0]
-        kind, number, sizes, strides, offset = made
-        base = results[number] if kind == _VIEW_OF_OUTPUT else tensors[number]
+    def run_forward(self, frame: Frame, tensors: list[torch.Tensor]) -> list[Any]:
+        scalars = [scalar.read(frame) for scalar in self._scalars]
+        made = self.run_plan(_private.to_capsules(tensors) + scalars, frame)
+        if self._mutated:
+            torch.autograd.graph.increment_version([tensors[i] for i in self._mutated])
+        return made
+
+    def _run_recorded(self, frame: Frame, tensors: list[torch.Tensor]) -> list[Any]:
+        made: list[Any] = []
+        with torch.enable_grad():
+            results = GcdFunction.apply(
+                (self, frame, tensors, made), *(tensors[i] for i in self._parameters)
+            )
+            for position, result in zip(self.differentiable, results, strict=True):
+                made[position] = result
+            for position, target in self._copies:
+                tensors[target].copy_(made[position])
+        return made
+
+    def _alias(self, position: int, made: list[Any], tensors: list[torch.Tensor]) -> torch.Tensor:
+        """Views are made here, so that autograd knows of them."""
+        kind, origin = made[position][:2]
+        base = made[origin] if kind == _VIEW_OF_OUTPUT else tensors[origin]
+        tracking = self._tracking[position]
         if kind == _INPUT:
             return base
-        with torch.no_grad():
-            base = base.detach() if base.requires_grad and not self._tracked[position] else base
-            return base.as_strided(sizes, strides, base.storage_offset() + offset)
+        with torch.set_grad_enabled(tracking is Tracking.HISTORY):
+            untie = base.requires_grad and tracking is Tracking.NOTHING
+            return _view(base.detach() if untie else base, made[position])
 
     def __call__(self, args: Sequence[Any]) -> Any:
         given = [*args, *self._constants] if self._constants else args
         tensors = [given[position] for position in self._tensors]
-        frame = _Frame()
-        _remember(self._keeps, given, frame)
-        scalars = [scalar.read(frame) for scalar in self._scalars]
-        outputs = self._run(frame, _private.to_capsules(tensors) + scalars)
-        if self._mutated:
-            torch.autograd.graph.increment_version([tensors[i] for i in self._mutated])
+        if self._seeded:
+            tensors.append(torch.randint(*_SEEDS, (), device=self._device))
+        frame = Frame()
+        remember(self._keeps, given, frame)
+        made = (self._run_recorded if self.differentiable else self.run_forward)(frame, tensors)
 
         results: list[Any] = []
-        for made in outputs:
-            results.append(self._output(made, tensors, results))
+        for position, twin in enumerate(self._twins):
+            if twin < position:
+                results.append(results[twin])
+            else:
+                is_alias = isinstance(made[position], tuple)
+                results.append(self._alias(position, made, tensors) if is_alias else made[position])
         if self._is_plain:
             return results
         frame.tensors = frame.sizes = iter(results)
-        return _fill(self._outputs, frame)
+        return fill(self._tree, frame)
 
 
 def _first_occurrences(items: list[Any]) -> list[int]:

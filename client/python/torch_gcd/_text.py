@@ -9,26 +9,28 @@ import sympy
 import torch
 
 from torch_gcd import _private
-from torch_gcd._graph import DTYPES, Call, Graph, Value, is_size, leaves
+from torch_gcd._graph import DTYPES, Call, Graph, Value, by_name, is_size, leaves
 from torch_gcd._sizes import SizeWriter
 
 _WORD = re.compile(r"[\w.:-]{0,256}", re.ASCII)
+_DROPOUTS = (torch.ops.aten.dropout, torch.ops.aten.dropout_, torch.ops.aten.native_dropout)
 
 
 @dataclass
 class Text:
     source: str
-    # The plan's inputs are the graph's native inputs and constants, and then these.
+    # The plan's inputs are the graph's native inputs and constants, any seed, and then these.
     scalars: list[sympy.Expr]
     # By call, which leaves of its result the plan takes.
     taken: list[list[int]]
+    seeded: bool
 
 
 class _Unspellable(Exception):
     pass
 
 
-def _flags(device: torch.device) -> list[str]:
+def flags(device: torch.device) -> list[str]:
     lines = []
     matmul = torch.backends.cuda.matmul
     if device.type == "cuda" and matmul.fp32_precision == "tf32":
@@ -39,7 +41,16 @@ def _flags(device: torch.device) -> list[str]:
         and matmul.allow_fp16_reduced_precision_reduction
     ):
         lines.append("allow reduced_precision_sums")
+    if torch.are_deterministic_algorithms_enabled():
+        lines.append("require determinism")
     return [*lines, f"default {DTYPES[torch.get_default_dtype()]}"]
+
+
+def _drops_out(call: Call) -> bool:
+    if not isinstance(call.op, _private.OpOverload) or call.op.overloadpacket not in _DROPOUTS:
+        return False
+    named = by_name(call.op, call.args, call.kwargs)
+    return named.get("train") is not False and named.get("p") != 0
 
 
 class _Writer:
@@ -115,6 +126,9 @@ class _Writer:
             operands = [leaf for leaf in leaves((call.args, call.kwargs)) if is_operand(leaf)]
             name = name if isinstance(call.op, _private.OpOverload) else "python"
             line = f"opaque {name}({self.argument(operands)})"
+        if self.graph.parameters:
+            line = f"recompute {call.region} {line}" if call.region else line
+            line = f"no_grad {line}" if call.no_grad else line
         if writes := [self.names[value] for value in call.writes if value.native]:
             line += f" writes {', '.join(writes)}"
         if native:
@@ -131,18 +145,21 @@ def is_operand(leaf: Any) -> bool:
 def write(graph: Graph) -> Text:
     writer = _Writer(graph)
     tensors = [v for v in graph.inputs + [value for value, _ in graph.constants] if v.native]
-    inputs = [f"{writer.define(value)} = input {writer.type(value)}" for value in tensors]
+    roles = dict.fromkeys(graph.parameters, " requires_grad")
+    inputs = [f"{writer.define(v)} = input {writer.type(v)}{roles.get(v, '')}" for v in tensors]
+    seeded = any(map(_drops_out, graph.calls))
+    inputs += ["%seed = input i64[] seed"] * seeded
     calls = [writer.call(call) for call in graph.calls]
     outputs = [writer.item(leaf) for leaf in leaves(graph.outputs) if is_operand(leaf)]
 
     shown = {_private.expression_of(n) for v in tensors for n in v.sizes if not isinstance(n, int)}
     scalars = {part: name for part, name in writer.sizes.symbols.items() if part not in shown}
     lines = [
-        *_flags(graph.device),
+        *flags(graph.device),
         *writer.sizes.declarations,
         *inputs,
         *(f"%{name} = input {name}" for name in scalars.values()),
         *(line for line, _ in calls),
         f"output {', '.join(outputs)}\n",
     ]
-    return Text("\n".join(lines), list(scalars), [taken for _, taken in calls])
+    return Text("\n".join(lines), list(scalars), [taken for _, taken in calls], seeded)

@@ -1,4 +1,4 @@
-/* Writes a kernel's statements: its coordinates, its stages, and last its signature. */
+/* Writes a kernel's statements: its coordinates and then its stages. */
 #include <string.h>
 
 #include "daemon/compiler/emit/emitter.h"
@@ -79,8 +79,9 @@ static void store(Emitter *e, const Member *member) {
         return;
     }
     const char *buffer = spell_buffer(e, member->node, true, false);
-    line(e, "%sput(%s[%s], %s);", store_guard(e, member), buffer, spell_index(e, member->address),
-         value);
+    line(e, "%s%s(%s[%s], %s);", store_guard(e, member),
+         member->node->op == OP_SCATTER ? "add_atomically" : "put", buffer,
+         spell_index(e, member->address), value);
 }
 
 static void emit_lanes(Emitter *e, const Stage *stage) {
@@ -193,17 +194,16 @@ static void emit_stage(Emitter *e, const Stage *stage) {
 
 static void emit_coordinates(Emitter *e) {
     const Schedule *s = &e->schedule;
-    const char *rows = spell_index(e, s->rows);
     if (s->kind == SCHEDULE_POINTWISE) {
-        line(e, "const index x = index(blockIdx.x) * %d + index(threadIdx.x);", s->across);
-        if (!expr_is_multiple(s->rows, s->across))
-            line(e, "if (x >= %s) return;", rows);
+        line(e, "const index x = block * %d + index(threadIdx.x);", s->across);
+        line(e, "if (x >= index(%s)) return;", spell_integer(e, s->rows));
         return;
     }
+    const char *rows = spell_index(e, s->rows);
     bool column = s->kind == SCHEDULE_COLUMN;
     int inner = column ? s->across : s->along;
     line(e, "const index t = threadIdx.x %c %d;", column ? '/' : '%', inner);
-    line(e, "const index mine = index(blockIdx.x) * %d + index(threadIdx.x %c %d);", s->across,
+    line(e, "const index mine = block * %d + index(threadIdx.x %c %d);", s->across,
          column ? '%' : '/', inner);
     if (expr_is_multiple(s->rows, s->across))
         line(e, "const bool live = true;");
@@ -218,7 +218,7 @@ static void bound_extent(Emitter *e, const Expr *extent) {
     if (extent->max <= NARROW_LIMIT && extent->min >= -NARROW_LIMIT)
         return;
     if (extent->min > NARROW_LIMIT || e->p->job->options->wide_index)
-        e->wide = true;
+        e->kernel->wide = true;
     else
         PUSH(e->p->arena, e->kernel->narrow, extent);
 }
@@ -229,7 +229,7 @@ static void choose_index_width(Emitter *e) {
         bound_extent(e, ir_numel(e->p, node));
     EACH (buffer, e->kernel->buffers)
         bound_extent(e, dims_span(e->p->algebra, &buffer->node->sizes, &buffer->node->strides));
-    if (e->wide)
+    if (e->kernel->wide)
         e->kernel->narrow.count = 0;
 }
 
@@ -252,21 +252,6 @@ static const char *make_name(const Emitter *e) {
         }
     }
     return name.data;
-}
-
-static const char *assemble(Emitter *e) {
-    const Kernel *kernel = e->kernel;
-    Text text = text_new(e->p->arena);
-    text_add(&text, "KERNEL(%d) %s(", kernel->threads, kernel->name);
-    EACH (buffer, kernel->buffers)
-        text_add(&text, "%s\n    %s%s *__restrict__ %s", buffer_at ? "," : "",
-                 buffer->written ? "" : "const ", spell_stored_type(buffer->node->dtype),
-                 spell_buffer_name(e, buffer));
-    for (size_t i = 0; i < kernel->symbols.count; i++)
-        text_add(&text, ",\n    i64 n%zu", i);
-    text_add(&text, ") {\n    typedef %s index;\n%s}\nEXPORT(%s)\n", e->wide ? "i64" : "i32",
-             e->text.data, kernel->name);
-    return text.data;
 }
 
 static Emitter *prepare(const Fusion *f, const Group *group, bool vectorize) {
@@ -324,6 +309,6 @@ Kernel *emit_kernel(const Fusion *f, const Group *group) {
     kernel->threads = e->schedule.across * e->schedule.along;
     kernel->blocks = expr_ceil_div(e->schedule.rows, ir_int(f->p, e->schedule.across));
     kernel->name = make_name(e);
-    kernel->source = assemble(e);
+    kernel->statements = e->text.data;
     return kernel;
 }

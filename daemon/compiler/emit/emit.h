@@ -11,13 +11,16 @@ typedef struct {
 } KernelBuffer;
 
 typedef struct {
-    const char *name, *source;
+    const char *name, *statements;
+    bool wide; /* indices need 64 bits */
     const Expr *blocks;
     int threads;
     LIST(KernelBuffer *) buffers;
-    LIST(const Atom *) symbols;
-    LIST(const Expr *) narrow; /* it is right only while these are at most NARROW_LIMIT */
+    LIST(const Expr *) integers; /* its parameters after the buffers */
+    LIST(const Expr *) narrow;   /* it is right only while these are at most NARROW_LIMIT */
 } Kernel;
 
 /* NULL if the group stores nothing. */
 Kernel *emit_kernel(const Fusion *f, const Group *group);
+/* With a capacity, the kernel takes a table of that many sets of parameters; see Launch. */
+const char *kernel_source(Arena *arena, const Kernel *kernel, int capacity);

@@ -33,7 +33,6 @@ typedef struct {
     Kernel *kernel;
     Text text;
     int depth, names;
-    bool wide; /* indices need 64 bits */
 } Emitter;
 
 /* stages.c */
@@ -49,7 +48,8 @@ const char *spell_number(Arena *arena, DType dtype, Number number);
 const char *spell_combiner(Op op);
 const char *spell_index(Emitter *e, const Expr *index);
 const char *spell_buffer(Emitter *e, Node *node, bool written, bool packed);
-const char *spell_buffer_name(const Emitter *e, const KernelBuffer *buffer);
+/* A parameter, so that kernels which differ only in such numbers have one source. */
+const char *spell_integer(Emitter *e, const Expr *integer);
 const char *spell_scalar_type(const Scalar *scalar);
 const char *spell_name(Emitter *e, const Scalar *scalar);
 /* The subscripts of a scalar that outlives its stage: its extents, or those of its current element.

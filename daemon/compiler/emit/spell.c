@@ -15,7 +15,9 @@ const char *spell_type(DType dtype) {
 }
 
 const char *spell_scalar_type(const Scalar *scalar) {
-    return scalar->kind == SCALAR_ATOM ? "index" : spell_type(scalar->dtype);
+    return scalar->kind == SCALAR_ATOM     ? "index"
+           : scalar->kind == SCALAR_PHILOX ? "Philox"
+                                           : spell_type(scalar->dtype);
 }
 
 const char *spell_combiner(Op op) {
@@ -42,13 +44,16 @@ const char *spell_number(Arena *arena, DType dtype, Number number) {
     return text.data;
 }
 
+const char *spell_integer(Emitter *e, const Expr *integer) {
+    PUSH(e->p->arena, e->kernel->integers, integer);
+    return FORMAT(e, "n%zu", e->kernel->integers.count - 1);
+}
+
 static const char *spell_symbol(Emitter *e, const Atom *atom) {
-    size_t position = 0;
-    while (position < e->kernel->symbols.count && e->kernel->symbols.at[position] != atom)
-        position++;
-    if (position == e->kernel->symbols.count)
-        PUSH(e->p->arena, e->kernel->symbols, atom);
-    return FORMAT(e, "n%zu", position);
+    EACH (integer, e->kernel->integers)
+        if (expr_atom(integer) == atom)
+            return FORMAT(e, "n%zu", integer_at);
+    return spell_integer(e, e->p->symbols[atom->symbol]);
 }
 
 static const char *spell_operation(Emitter *e, const Atom *atom, const char *type,
@@ -87,7 +92,7 @@ static void print_index_atom(Text *text, const Atom *atom, void *context) {
 
 const char *spell_index(Emitter *e, const Expr *index) {
     if (!(index->uses & USES_SYMBOL) && (index->min < -INT32_MAX || index->max >= INT32_MAX))
-        e->wide = true;
+        e->kernel->wide = true;
     Text text = text_new(e->p->arena);
     expr_print_with(&text, index, print_index_atom, e);
     return text.data;
@@ -99,7 +104,7 @@ static bool is_same_memory(const Node *a, const Node *b) {
     return inputs ? a->with.position == b->with.position : a == b;
 }
 
-const char *spell_buffer_name(const Emitter *e, const KernelBuffer *buffer) {
+static const char *spell_buffer_name(const Emitter *e, const KernelBuffer *buffer) {
     size_t position = 0;
     while (e->kernel->buffers.at[position] != buffer)
         position++;
@@ -191,6 +196,16 @@ const char *spell_definition(Emitter *e, const Scalar *scalar) {
     case SCALAR_SIZE: return spell_size(e, scalar->index);
     case SCALAR_TEST: return FORMAT(e, "%s >= 0", spell_index(e, scalar->index));
     case SCALAR_LOAD: return spell_load(e, scalar);
+    case SCALAR_PHILOX: {
+        const char *seed = spell_use(e, x),
+                   *stream = spell_integer(e, ir_int(e->p, scalar->constant.integer));
+        return FORMAT(e, "philox(%s, %s, %s)", seed, stream, spell_index(e, scalar->index));
+    }
+    case SCALAR_BITS: {
+        const char *block = spell_use(e, x);
+        return FORMAT(e, "bits_of<%d>(%s, %s)", scalar->dtype == I32 ? 16 : 32, block,
+                      spell_index(e, scalar->index));
+    }
     case SCALAR_SCAN:
         return FORMAT(e, "scan_warp<%s>(%s, carry)", spell_combiner(scalar->op), spell_use(e, x));
     default: break;

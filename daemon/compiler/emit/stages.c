@@ -5,9 +5,10 @@
 const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr *address,
                                  const Scalar *mask) {
     int lanes = e->schedule.lanes;
+    int before = e->p->is_backward ? (int)e->p->job->graph->n_inputs : 0;
     bool is_input = node->op == OP_INPUT || node->op == OP_WRITE;
     if (lanes == 1 || (mask && (mask->uses & USES_LANE)) ||
-        (is_input && !job_input_is_aligned(e->p->job, node->with.position)))
+        (is_input && !job_input_is_aligned(e->p->job, before + node->with.position)))
         return NULL;
     const Expr *first = expr_sub(address, e->lane);
     return !(first->uses & USES_LANE) && expr_is_multiple(first, lanes) ? first : NULL;

@@ -102,11 +102,11 @@ static Scalar *evaluate_update(Body *b, Node *node, const Dims *index, Scalar *m
                      evaluate(b, node->operands[0], index, mask));
 }
 
-static Scalar *evaluate_gather(Body *b, Node *node, const Dims *index, Scalar *mask) {
-    Node *source = node->operands[0];
-    Dims at = source->sizes;
+/* The element of a gather's or a scatter's first operand that its last operands name. */
+static Dims indexed_element(Body *b, Node *node, const Dims *index, Scalar *mask) {
+    Dims at = node->operands[0]->sizes;
     for (int d = 0; d < at.rank; d++) {
-        Scalar *position = evaluate(b, node->operands[1 + d], index, mask);
+        Scalar *position = evaluate(b, node->operands[node->count - at.rank + d], index, mask);
         if (position->kind == SCALAR_INDEX) {
             at.at[d] = position->index;
             continue;
@@ -117,7 +117,45 @@ static Scalar *evaluate_gather(Body *b, Node *node, const Dims *index, Scalar *m
         *atom_slot(b, atom) =
             add(b, (Scalar){SCALAR_ATOM, I64, .operands = {position}, .atom = atom});
     }
-    return evaluate(b, source, &at, mask);
+    return at;
+}
+
+/* Each run of dimensions with the same product on both sides is converted alone. So an index that
+ * is out of range, under a mask, does not tangle with the others. */
+static Dims reshaped_element(Program *p, const Dims *sizes, const Dims *index, const Dims *source) {
+    Dims at = dims_filled(source->rank, ir_int(p, 0));
+    const Expr *flat = ir_int(p, 0), *covered = ir_int(p, 1), *run = covered;
+    Axes axes = 0;
+    for (int k = sizes->rank, d = source->rank; k || d;) {
+        if (k && (!d || expr_proves_le(covered, run))) {
+            k--;
+            flat = expr_add(flat, expr_mul(index->at[k], covered));
+            covered = expr_mul(covered, sizes->at[k]);
+        } else {
+            axes |= 1u << --d;
+            run = expr_mul(run, source->at[d]);
+        }
+        if ((covered == run && axes) || (!k && !d)) {
+            index_split(&at, expr_rejoin(flat), source, order_row_major(), axes);
+            flat = ir_int(p, 0);
+            covered = run = ir_int(p, 1);
+            axes = 0;
+        }
+    }
+    return at;
+}
+
+static Scalar *evaluate_random(Body *b, Node *node, const Dims *index, Scalar *mask) {
+    Program *p = b->f->p;
+    Dims strides = dims_dense(&node->sizes, order_row_major());
+    const Expr *position = index_flatten(p->algebra, index, &strides);
+    const Expr *per_block = ir_int(p, node->dtype == I32 ? 8 : 4);
+    Scalar *seed = evaluate(b, node->operands[0], &(Dims){0}, mask);
+    Scalar *block =
+        add(b, (Scalar){SCALAR_PHILOX, .operands = {seed}, .constant.integer = node->with.position,
+                        .index = expr_div(position, per_block)});
+    return add(b, (Scalar){SCALAR_BITS, node->dtype, .operands = {block},
+                           .index = expr_mod(position, per_block)});
 }
 
 static Scalar *evaluate_unrolled(Body *b, Node *node, const Dims *index, Scalar *mask) {
@@ -137,7 +175,6 @@ static Scalar *evaluate_unrolled(Body *b, Node *node, const Dims *index, Scalar 
 
 static Scalar *compute(Body *b, Node *node, const Dims *index, Scalar *mask) {
     Program *p = b->f->p;
-    Node *x = node->count ? node->operands[0] : NULL;
     Dims at = {0};
     switch (node->op) {
     case OP_CONSTANT:
@@ -146,15 +183,19 @@ static Scalar *compute(Body *b, Node *node, const Dims *index, Scalar *mask) {
     case OP_IOTA:
         return add(b, (Scalar){SCALAR_INDEX, I64, .index = index->at[node->with.position]});
     case OP_RESHAPE:
-        at = dims_dense(&node->sizes, order_row_major());
-        index_split(&at, index_flatten(p->algebra, index, &at), &x->sizes, order_row_major(), ~0u);
-        return evaluate(b, x, &at, mask);
-    case OP_VIEW: at = map_apply(node->with.map, index); return evaluate(b, x, &at, mask);
+        at = reshaped_element(p, &node->sizes, index, &node->operands[0]->sizes);
+        return evaluate(b, node->operands[0], &at, mask);
+    case OP_VIEW:
+        at = map_apply(node->with.map, index);
+        return evaluate(b, node->operands[0], &at, mask);
     case OP_ALIAS:
     case OP_COPY:
-    case OP_WRITE: return evaluate(b, x, index, mask);
+    case OP_WRITE: return evaluate(b, node->operands[0], index, mask);
     case OP_UPDATE: return evaluate_update(b, node, index, mask);
-    case OP_GATHER: return evaluate_gather(b, node, index, mask);
+    case OP_GATHER:
+        at = indexed_element(b, node, index, mask);
+        return evaluate(b, node->operands[0], &at, mask);
+    case OP_RANDOM: return evaluate_random(b, node, index, mask);
     case OP_REDUCE: return evaluate_unrolled(b, node, index, mask);
     default: break;
     }
@@ -172,6 +213,11 @@ static Scalar *load(Body *b, Node *node, const Expr *address, Scalar *mask) {
             return member->value;
         uses |= member->node == node ? USES_OTHERS : 0;
     }
+    /* A mask that differs between lanes would break up a wide load, and may not be needed. */
+    Program *p = b->f->p;
+    if (mask && (mask->uses & USES_LANE) && address->min >= 0 &&
+        expr_proves_lt(address, dims_span(p->algebra, &node->sizes, &node->strides)))
+        mask = NULL;
     return add(b, (Scalar){SCALAR_LOAD, node->dtype, .mask = mask, .index = address, .source = node,
                            .uses = uses});
 }
@@ -200,7 +246,8 @@ static Scalar *evaluate(Body *b, Node *node, const Dims *index, Scalar *mask) {
 Body *body_new(const Fusion *f, const Node *leader) {
     Program *p = f->p;
     Body *b = NEW(p->arena, Body);
-    *b = (Body){f, .rows = ir_numel(p, leader), .length = ir_int(p, 1), .lanes = 1};
+    *b = (Body){f, .rows = ir_numel(p, leader->op == OP_SCATTER ? leader->operands[1] : leader),
+                .length = ir_int(p, 1), .lanes = 1};
     if (needs_rows(p, leader)) {
         Dims kept = dims_select(&leader->sizes, ~leader->with.axes);
         b->anchor = leader;
@@ -259,7 +306,12 @@ bool body_add(Body *b, Node *node) {
     const Expr *numel = ir_numel(p, node);
     Member member = {node, .per_point = node->op == OP_SCAN || numel != b->rows};
     Dims index;
-    if (needs_rows(p, node)) {
+    if (node->op == OP_SCATTER) { /* it is alone, and its domain is its values */
+        Node *values = node->operands[1];
+        index_split(&index, b->row, &values->sizes, ir_order(values), ~0u);
+        member = (Member){node, .value = evaluate(b, values, &index, NULL)};
+        index = indexed_element(b, node, &index, NULL);
+    } else if (needs_rows(p, node)) {
         if (node != b->anchor && (member.per_point || reduction_length(p, node) != b->length))
             return false;
         member.value = add_loop(b, node, &index);

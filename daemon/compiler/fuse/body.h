@@ -23,6 +23,8 @@ typedef enum {
     SCALAR_TEST,     /* index >= 0 */
     SCALAR_LOAD,     /* element `index` of `source`, or 0 unless `mask` */
     SCALAR_OP,       /* a CHECK has its bound in `index`, and a `mask` */
+    SCALAR_PHILOX,   /* 128 bits: block `index` of stream `constant` of the seed in operand 0 */
+    SCALAR_BITS,     /* part `index` of those */
     SCALAR_REDUCE,   /* `op` over the row */
     SCALAR_SCAN,
 } ScalarKind;

@@ -1,6 +1,7 @@
 /* Puts the stored nodes into groups, in one walk. Groups run in the order in which they were made,
  * so a node may join any group that is no earlier than those it reads from. It tries the last of
- * those first, then recent groups that read what it reads. */
+ * those first, then groups that read what it reads. Single numbers go first, so that waiting for
+ * one never parts two large nodes. */
 #include "daemon/compiler/fuse/body.h"
 
 enum {
@@ -26,6 +27,8 @@ static bool may_join(const Fusion *f, const Group *group, const Node *node) {
     if (!group_is_kernel(group) || group->members.count >= MAX_MEMBERS ||
         group->body->scalars.count > MAX_SCALARS ||
         count_buffers(f, group) + f->of[node->id].reads.count > MAX_BUFFERS)
+        return false;
+    if (node->op == OP_SCATTER || group->members.at[0]->op == OP_SCATTER)
         return false;
     if (node->op == OP_SCAN || (anchor && (anchor->op == OP_SCAN || node->op == OP_WRITE)))
         return false;
@@ -54,21 +57,39 @@ static bool try_joining(Fusion *f, Group *group, Node *node) {
     return true;
 }
 
+static bool is_single(const Fusion *f, const Node *node) {
+    return expr_is(ir_numel(f->p, node), 1);
+}
+
+/* That two large nodes read one number is no reason to join them. */
+static bool is_worth_sharing(const Fusion *f, const Node *read, const Node *node) {
+    return !is_single(f, read) || is_single(f, node);
+}
+
 static bool shares_a_read(const Fusion *f, const Group *group, const Node *node) {
     EACH (member, group->members)
         EACH (theirs, f->of[member->id].reads)
             EACH (ours, f->of[node->id].reads)
-                if (theirs == ours)
+                if (theirs == ours && is_worth_sharing(f, ours, node))
                     return true;
     return false;
 }
 
+/* A node that moves far ahead holds memory for longer, so it never passes a step to do so. */
 static Group *find_group(Fusion *f, Node *node, int earliest) {
     if (earliest >= 0 && try_joining(f, f->groups.at[earliest], node))
         return f->groups.at[earliest];
-    for (int i = (int)f->groups.count - 1, left = RECENT_GROUPS; i > earliest && left; i--, left--)
+    int oldest = (int)f->groups.count - RECENT_GROUPS;
+    for (int i = (int)f->groups.count - 1; i > earliest && i >= oldest; i--)
         if (shares_a_read(f, f->groups.at[i], node) && try_joining(f, f->groups.at[i], node))
             return f->groups.at[i];
+    EACH (read, f->of[node->id].reads) {
+        Group *group = f->of[read->id].last_reader;
+        if (group && group->position > earliest && group->position > f->last_step &&
+            group->position < oldest && is_worth_sharing(f, read, node) &&
+            try_joining(f, group, node))
+            return group;
+    }
     return NULL;
 }
 
@@ -80,6 +101,8 @@ static Group *new_group(Fusion *f, Node *node) {
         group->body = body_new(f, node);
         if (!body_add(group->body, node))
             JOB_BUG(f->p->job, "node %%%d does not fit a kernel of its own", node->id);
+    } else {
+        f->last_step = group->position;
     }
     PUSH(f->p->arena, f->groups, group);
     return group;
@@ -98,17 +121,31 @@ static void place(Fusion *f, Node *node, int *last_reads) {
     PUSH(f->p->arena, group->members, node);
     EACH (read, facts->reads) {
         f->of[read->id].escapes |= f->of[read->id].group != group;
+        f->of[read->id].last_reader = group;
         if (read->op == OP_INPUT && last_reads[read->with.position] < group->position)
             last_reads[read->with.position] = group->position;
     }
 }
 
+static bool goes_first(const Fusion *f, const Node *node) {
+    bool first = f->of[node->id].stored && is_single(f, node) && !ir_has_effect(node) &&
+                 ir_class(node) != CLASS_STEP && ir_class(node) != CLASS_MEMORY;
+    EACH (read, f->of[node->id].reads)
+        first = first && is_single(f, read) && (read->op == OP_INPUT || f->of[read->id].group);
+    return first;
+}
+
 void fuse(Fusion *f) {
-    int *last_reads = NEW_ARRAY(f->p->arena, int, f->p->job->graph->n_inputs);
+    int *last_reads = NEW_ARRAY(f->p->arena, int, f->p->inputs.count);
+    f->last_step = -1;
+    EACH (node, f->p->nodes)
+        if (goes_first(f, node))
+            place(f, node, last_reads);
     EACH (node, f->p->nodes) {
+        NodeFacts *facts = &f->of[node->id];
         if (ir_class(node) == CLASS_MEMORY)
-            f->of[node->id].group = node->count ? f->of[node->operands[0]->id].group : NULL;
-        else if (f->of[node->id].stored)
+            facts->group = node->count ? f->of[node->operands[0]->id].group : NULL;
+        else if (facts->stored && !facts->group)
             place(f, node, last_reads);
     }
 }

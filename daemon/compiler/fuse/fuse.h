@@ -12,17 +12,22 @@ typedef struct {
     struct Body *body; /* what the members so far come to */
 } Group;
 
+typedef LIST(Group *) Groups;
+
 typedef struct {
     bool stored;
-    bool escapes; /* something outside its group reads it, so it needs a buffer */
-    Nodes reads;  /* the stored nodes that computing it needs */
-    Group *group; /* if it is stored; NULL for an input */
+    bool escapes;  /* something outside its group reads it, so it needs a buffer */
+    bool returned; /* an output lies in it */
+    Nodes reads;   /* the stored nodes that computing it needs */
+    Group *group;  /* if it is stored; NULL for an input */
+    Group *last_reader;
 } NodeFacts;
 
 typedef struct {
     Program *p;
     NodeFacts *of; /* by node id */
-    LIST(Group *) groups;
+    Groups groups;
+    int last_step; /* the position of the latest group that is no kernel */
 } Fusion;
 
 /* A reduction over at most this many elements is written out, like pointwise work. */
@@ -31,7 +36,8 @@ enum { MAX_UNROLLED = 9 };
 const Expr *reduction_length(const Program *p, const Node *node);
 /* Whether the node needs a kernel that loops over rows. */
 bool needs_rows(const Program *p, const Node *node);
-/* Whether the innermost dimension of its operand is one that it runs along. */
+/* Whether the innermost dimension of x, or of the node's operand, is one of those reduced. */
+bool runs_along_rows(const Node *x, Axes axes);
 bool reduces_rows(const Node *node);
 bool group_is_kernel(const Group *group);
 

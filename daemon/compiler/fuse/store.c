@@ -25,20 +25,16 @@ bool needs_rows(const Program *p, const Node *node) {
     return !expr_is_constant(length) || length->min > MAX_UNROLLED;
 }
 
-bool reduces_rows(const Node *node) {
-    const Node *x = node->operands[0];
+bool runs_along_rows(const Node *x, Axes axes) {
     Order order = ir_order(x);
     int i = x->sizes.rank - 1;
     while (i > 0 && expr_is(x->sizes.at[order.at[i]], 1))
         i--;
-    return axes_have(node->with.axes, order.at[i]);
+    return axes_have(axes, order.at[i]);
 }
 
-/* Whether it does no work: its readers might as well be its operand's. */
-static bool is_transparent(const Node *node) {
-    if (node->op == OP_CAST)
-        return dtype_info(node->dtype)->bytes > dtype_info(node->operands[0]->dtype)->bytes;
-    return ir_class(node) == CLASS_VIEW;
+bool reduces_rows(const Node *node) {
+    return runs_along_rows(node->operands[0], node->with.axes);
 }
 
 static int64_t likely_numel(const Program *p, const Node *node) {
@@ -54,12 +50,14 @@ static bool is_earlier_operand(const Node *node, int position) {
 
 static void count_readers(Fusion *f, Cost *costs) {
     const Program *p = f->p;
-    EACH (output, p->outputs)
-        if (output->node)
-            f->of[output->node->place.base->id].escapes = true;
+    EACH (output, p->outputs) {
+        NodeFacts *facts = output->node ? &f->of[output->node->place.base->id] : NULL;
+        if (facts)
+            facts->escapes = facts->returned = true;
+    }
     for (size_t n = p->nodes.count; n-- > 0;) {
         const Node *node = p->nodes.at[n];
-        bool through = is_transparent(node) && !f->of[n].escapes;
+        bool through = ir_is_transparent(node) && !f->of[n].escapes;
         for (int i = 0; i < node->count; i++) {
             const Node *operand = node->operands[i];
             if (ir_class(node) == CLASS_STEP) {
@@ -113,7 +111,7 @@ static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost
     const Nodes *reads = &f->of[node->id].reads;
     if (cost->ops > MAX_OPS || reads->count > MAX_READS)
         return true;
-    if (is_transparent(node))
+    if (ir_is_transparent(node))
         return false;
     int large_reads = 0;
     EACH (read, *reads)

@@ -72,6 +72,15 @@ Node *ir_gather(Program *p, Node *source, Dims sizes, Node **indices) {
     return ir_add(p, (Node){OP_GATHER, source->dtype, sizes, 1 + source->sizes.rank, operands});
 }
 
+Node *ir_scatter(Program *p, Node *base, Node *values, Node **indices) {
+    if (p->job->graph->deterministic && dtype_is_float(base->dtype))
+        arena_fail(p->arena, ERROR_UNSUPPORTED, "it would add floats in an order that varies");
+    Node *operands[2 + MAX_DIMS] = {base, values};
+    for (int d = 0; d < base->sizes.rank; d++)
+        operands[2 + d] = ir_expand(p, indices[d], values->sizes);
+    return ir_add(p, (Node){OP_SCATTER, base->dtype, base->sizes, 2 + base->sizes.rank, operands});
+}
+
 Node *ir_reduce(Program *p, Op combiner, Node *x, Axes axes) {
     Dims sizes = x->sizes;
     for (int d = 0; d < sizes.rank; d++) {
@@ -104,4 +113,19 @@ Node *ir_pin(Program *p, Node *x, Dims strides) {
         if (expr_is(strides.at[d], 0) && sizes.at[d]->min > 0)
             x = ir_slice(p, x, d, ir_int(p, 0), ir_int(p, 1), ir_int(p, 1));
     return ir_expand(p, ir_copy(p, x, strides, COPY_LAYOUT), sizes);
+}
+
+Node *ir_matmul(Program *p, Node *a, Node *b, Node *bias) {
+    Dims sizes = DIMS(a->sizes.at[0], a->sizes.at[1], b->sizes.at[2]);
+    return ir_add(p, (Node){OP_MATMUL, a->dtype, sizes, bias ? 3 : 2, (Node *[]){a, b, bias},
+                            .strides = dims_dense(&sizes, order_row_major())});
+}
+
+Node *ir_library(Program *p, const Gcd__Library *library, int count, Node **operands) {
+    return ir_add(p, (Node){OP_LIBRARY, .count = count, operands, {.library = library}});
+}
+
+Node *ir_result(Program *p, Node *step, int position, DType dtype, Dims sizes, Dims strides) {
+    return ir_add(
+        p, (Node){OP_RESULT, dtype, sizes, 1, &step, {.position = position}, .strides = strides});
 }

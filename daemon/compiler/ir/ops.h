@@ -14,15 +14,19 @@
     X(ALIAS, 1, VIEW)       /* the operand, known to lie in memory at this node's strides */       \
     X(UPDATE, 2, INDEXING)  /* operand 0, with operand 1 where `map` selects */                    \
     X(GATHER, -1, INDEXING) /* operand 0, at the indices that the others give, one for each dim */ \
+    X(SCATTER, -1, STORE)   /* operand 0, plus operand 1 at the indices that the others give */    \
+    X(RANDOM, 1, INDEXING)  /* stream `position` of a seed: 16 bits in an i32, 32 in an i64 */     \
     X(REDUCE, 1, LOOP)      /* `combiner` over `axes`, which keep size 1 */                        \
     X(SCAN, 1, LOOP)        /* a running `combiner` along the one of `axes` */                     \
     X(COPY, 1, STORE)       /* the operand, stored at this node's strides for a `purpose` */       \
     X(WRITE, 1, STORE)      /* stores the operand into input number `position` */                  \
     X(MATMUL, -1, STEP)     /* [batch, m, k] x [batch, k, n], plus perhaps a bias [n] */           \
-    X(LIBRARY, -1, STEP)    /* `library` of the operands */                                        \
+    X(LIBRARY, -1, STEP)    /* `library` of the operands; no value of its own */                   \
     X(OPAQUE, -1, STEP)     /* the client runs a call of the graph; no value of its own */         \
-    X(RESULT, 1, MEMORY)    /* result number `position` of an opaque step */                       \
-    X(MUTATED, 2, MEMORY)   /* the private copy (operand 1) after an opaque step wrote to it */
+    X(RESULT, 1, MEMORY)    /* result number `position` of either; a token if it has no dtype */   \
+    X(MUTATED, 2, MEMORY)   /* the private copy (operand 1) after an opaque step wrote to it */    \
+    X(DETACH, 1, MARK)      /* the operand, which gets no gradient from it */                      \
+    X(DERIVED, -1, MARK)    /* operand 0; `derivative` says what gradient each operand gets */
 
 /* Name, operands, the kinds of dtype it takes, traits, and its CUDA for floats and for the others.
  * In the CUDA, a to c after $ are operands, $T is the result's type, $f is "f" for float32.
@@ -93,6 +97,7 @@ typedef enum {
     CLASS_LOOP,
     CLASS_STORE,
     CLASS_STEP, /* is a step of the plan, and reads its operands from memory */
+    CLASS_MARK, /* steers differentiation, which removes it */
     CLASS_POINTWISE,
 } OpClass;
 

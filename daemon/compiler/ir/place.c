@@ -78,6 +78,13 @@ void ir_place(Program *p, Node *node) {
     OpClass class = ir_class(node);
     bool given = class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_STEP ||
                  node->op == OP_ALIAS;
+    if (class == CLASS_MARK) {
+        node->place = node->operands[0]->place;
+        node->strides = node->operands[0]->strides;
+        return;
+    }
+    if (node->op == OP_SCATTER)
+        node->strides = dims_dense(&node->sizes, ir_order(node->operands[0]));
     if (class == CLASS_VIEW)
         node->place = place_view(p, node);
     if (!given)

@@ -16,7 +16,8 @@ static void print_map(Text *text, const Map *map) {
 }
 
 static void print_attributes(Text *text, const Node *node) {
-    static const char *const purposes[] = {"for a layout", "for the caller", "private"};
+    static const char *const purposes[] = {"for a layout", "for the caller", "for backward",
+                                           "private"};
     const Attributes *with = &node->with;
     if (node->op == OP_CONSTANT && dtype_is_float(node->dtype)) {
         text_put(text, " ");
@@ -28,7 +29,8 @@ static void print_attributes(Text *text, const Node *node) {
     } else if (with->map) {
         print_map(text, with->map);
     } else if (with->library) {
-        text_add(text, " %s", plan_library_name(with->library->op));
+        text_add(text, " %s%s", plan_library_name(with->library->op),
+                 with->library->backward ? "_backward" : "");
     } else if (with->opaque) {
         text_add(text, " %s", with->opaque->op);
     } else if (with->axes) {
@@ -39,7 +41,7 @@ static void print_attributes(Text *text, const Node *node) {
     } else if (node->op == OP_COPY) {
         text_add(text, " %s", purposes[with->purpose]);
     } else if (node->op == OP_INPUT || node->op == OP_IOTA || node->op == OP_WRITE ||
-               node->op == OP_RESULT) {
+               node->op == OP_RESULT || node->op == OP_RANDOM) {
         text_add(text, " %d", with->position);
     }
 }
@@ -64,7 +66,14 @@ void ir_print(Text *text, const Program *p) {
             text_add(text, "output %%%d\n", output->node->id);
         else if (output->scalar)
             text_add(text, "output %s\n", expr_text(output->scalar));
+        else if (output->kind == GCD__OUTPUT__KIND__NONE)
+            text_put(text, "output none\n");
         else
             text_add(text, "output in input %d\n", output->base);
     }
+    EACH (mutation, p->mutations)
+        text_add(text, "input %d becomes %%%d\n", mutation->base, mutation->node->id);
+    EACH (gradient, p->gradients)
+        if (gradient->node)
+            text_add(text, "input %d has the gradient %%%d\n", gradient->base, gradient->node->id);
 }

@@ -26,7 +26,8 @@ static const Expr *translate(const Program *p, const SizeExpr *e) {
 Program *ir_program(Job *job) {
     const Graph *graph = job->graph;
     Program *p = NEW(job->arena, Program);
-    *p = (Program){job, job->arena, &job->algebra, .origin = "copy"};
+    *p =
+        (Program){job, job->arena, &job->algebra, .maps = NEW(job->arena, Table), .origin = "copy"};
     p->symbols = NEW_ARRAY(p->arena, const Expr *, graph->n_symbols);
     p->exprs = NEW_ARRAY(p->arena, const Expr *, graph->n_exprs);
     for (size_t i = 0; i < graph->n_symbols; i++)
@@ -35,6 +36,12 @@ Program *ir_program(Job *job) {
     for (size_t i = 0; i < graph->n_exprs; i++)
         p->exprs[i] = translate(p, graph->exprs[i]);
     return p;
+}
+
+Program *ir_sibling(const Program *p) {
+    Program sibling = {p->job,   p->arena, p->algebra,      p->symbols,
+                       p->exprs, p->maps,  .origin = "copy"};
+    return arena_copy(p->arena, &sibling, sizeof sibling);
 }
 
 const Expr *ir_numel(const Program *p, const Node *node) {
@@ -49,6 +56,12 @@ bool ir_has_effect(const Node *node) {
     return node->op == OP_OPAQUE || node->op == OP_WRITE;
 }
 
+bool ir_is_transparent(const Node *node) {
+    if (node->op == OP_CAST)
+        return dtype_info(node->dtype)->bytes > dtype_info(node->operands[0]->dtype)->bytes;
+    return ir_class(node) == CLASS_VIEW;
+}
+
 static void append(Program *p, Node *node) {
     node->id = (int)p->nodes.count;
     PUSH(p->arena, p->nodes, node);
@@ -59,13 +72,66 @@ Node *ir_add(Program *p, Node node) {
     added->operands = arena_copy(p->arena, node.operands, (size_t)node.count * sizeof(Node *));
     added->call = p->call;
     added->origin = p->origin;
+    added->region = p->region;
+    added->replacement = NULL;
     ir_place(p, added);
     append(p, added);
     return added;
 }
 
+void ir_blame_call(Program *p, void (*work)(void *context), void *context) {
+    const Graph *graph = p->job->graph;
+    Error error;
+    if (arena_try(p->arena, work, context, &error))
+        return;
+    if ((size_t)p->call < graph->n_calls) {
+        error_wrap(&error, "node %d (%s)", p->call, graph->calls[p->call]->op);
+        error.call = p->call;
+    }
+    arena_raise(p->arena, &error);
+}
+
+void ir_follow(Program *p, const Node *node) {
+    p->call = node->call;
+    p->origin = node->origin;
+    p->region = node->region;
+}
+
+Node *ir_clone(Program *p, const Node *node, Node **twins) {
+    Node twin = *node;
+    twin.operands = NEW_ARRAY(p->arena, Node *, (size_t)node->count);
+    for (int i = 0; i < node->count; i++)
+        twin.operands[i] = twins[node->operands[i]->id];
+    ir_follow(p, node);
+    return twins[node->id] = ir_add(p, twin);
+}
+
+void ir_mark_operands(const Program *p, bool *marked) {
+    for (size_t i = p->nodes.count; i-- > 0;)
+        for (int k = 0; marked[i] && k < p->nodes.at[i]->count; k++)
+            marked[p->nodes.at[i]->operands[k]->id] = true;
+}
+
+void ir_mark_roots(const Program *p, bool *marked) {
+    EACH (output, p->outputs)
+        if (output->node)
+            marked[output->node->id] = true;
+    EACH (mutation, p->mutations)
+        marked[mutation->node->id] = true;
+    /* An opaque step delivers all its results, wanted or not. */
+    EACH (node, p->nodes)
+        marked[node->id] |= ir_has_effect(node->op == OP_RESULT ? node->operands[0] : node);
+}
+
 static Node *current(Node *node) {
-    return node->replacement ? node->replacement : node;
+    return node && node->replacement ? node->replacement : node;
+}
+
+static void update_exports(const Exports *exports) {
+    EACH (export, *exports) {
+        export->node = current(export->node);
+        export->primal = current(export->primal);
+    }
 }
 
 void ir_rewrite(Program *p, Rewrite *rewrite, void *context) {
@@ -74,8 +140,7 @@ void ir_rewrite(Program *p, Rewrite *rewrite, void *context) {
     EACH (node, old) {
         for (int i = 0; i < node->count; i++)
             node->operands[i] = current(node->operands[i]);
-        p->call = node->call;
-        p->origin = node->origin;
+        ir_follow(p, node);
         ir_place(p, node);
         Node *result = rewrite(p, node, context);
         if (result == node)
@@ -83,6 +148,7 @@ void ir_rewrite(Program *p, Rewrite *rewrite, void *context) {
         else
             node->replacement = result;
     }
-    EACH (output, p->outputs)
-        output->node = output->node ? current(output->node) : NULL;
+    update_exports(&p->outputs);
+    update_exports(&p->mutations);
+    update_exports(&p->gradients);
 }

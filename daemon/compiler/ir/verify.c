@@ -53,6 +53,15 @@ static const char *check_matmul(const Node *node) {
     return NULL;
 }
 
+static const char *check_indices(const Node *node, int first, const Dims *sizes) {
+    for (int i = first; i < node->count; i++)
+        if (node->operands[i]->dtype != I64 || !dims_equal(&node->operands[i]->sizes, sizes))
+            return "an index has the wrong type";
+    return node->count != first + node->operands[0]->sizes.rank
+               ? "it needs an index for each dimension"
+               : NULL;
+}
+
 static const char *check_structure(const Program *p, const Node *node) {
     const Node *first = node->operands[0];
     if (first->dtype != node->dtype)
@@ -65,12 +74,11 @@ static const char *check_structure(const Program *p, const Node *node) {
         if (node->operands[1]->dtype != node->dtype)
             return "the piece has another dtype";
         return check_map(p, node->with.map, &node->operands[1]->sizes, &node->sizes);
-    case OP_GATHER:
-        for (int i = 1; i < node->count; i++)
-            if (node->operands[i]->dtype != I64 ||
-                !dims_equal(&node->operands[i]->sizes, &node->sizes))
-                return "an index has the wrong type";
-        return node->count != 1 + first->sizes.rank ? "it needs an index for each dimension" : NULL;
+    case OP_GATHER: return check_indices(node, 1, &node->sizes);
+    case OP_SCATTER:
+        if (node->operands[1]->dtype != node->dtype || dtype_widened(node->dtype) != node->dtype)
+            return "it adds another dtype, or a 16-bit float";
+        return check_indices(node, 2, &node->operands[1]->sizes);
     case OP_REDUCE:
         return dtype_widened(node->dtype) != node->dtype ? "it reduces in a 16-bit float" : NULL;
     default: return dims_equal(&first->sizes, &node->sizes) ? NULL : "it changes the sizes";
@@ -94,8 +102,8 @@ static const char *check_node(const Program *p, const Node *node, size_t positio
         return check_pointwise(node);
     if (node->op == OP_MATMUL)
         return check_matmul(node);
-    bool has_no_rule =
-        info->class == CLASS_MEMORY || info->class == CLASS_SOURCE || info->class == CLASS_STEP;
+    bool has_no_rule = info->class == CLASS_MEMORY || info->class == CLASS_SOURCE ||
+                       info->class == CLASS_STEP || node->op == OP_RANDOM;
     return has_no_rule ? NULL : check_structure(p, node);
 }
 

@@ -55,7 +55,7 @@ static const Map *intern(Program *p, const Map *given, const Dims *sizes) {
         key[length++] = (uintptr_t)map.step.at[k];
         key[length++] = (uintptr_t)map.axis[k];
     }
-    void **slot = table_slot(p->arena, &p->maps, key, length * sizeof *key);
+    void **slot = table_slot(p->arena, p->maps, key, length * sizeof *key);
     if (!*slot)
         *slot = arena_copy(p->arena, &map, sizeof map);
     return *slot;
@@ -123,6 +123,13 @@ Node *ir_slice(Program *p, Node *x, int dim, const Expr *start, const Expr *coun
     map.start.at[dim] = start;
     map.step.at[dim] = step;
     return ir_view(p, x, sizes, map);
+}
+
+Node *ir_flip(Program *p, Node *x, Axes axes) {
+    for (int d = 0; d < x->sizes.rank; d++)
+        if (axes_have(axes, d) && !expr_is(x->sizes.at[d], 0))
+            x = ir_slice(p, x, d, expr_plus(x->sizes.at[d], -1), x->sizes.at[d], ir_int(p, -1));
+    return x;
 }
 
 Node *ir_squeeze(Program *p, Node *x, Axes axes) {

@@ -74,33 +74,38 @@ static Node *add_step(Site *s, const char *reason) {
                       2,
                       (Node *[]){step, copy},
                       .strides = copy->strides};
-        value_write(p, s->writes.at[i].target, ir_add(p, after));
+        value_write(p, (Write){s->writes.at[i].target, ir_add(p, after)});
     }
     return step;
 }
 
-static Value *take_result(Site *s, Node *step, const Type *type) {
-    Program *p = s->p;
-    Layout layout = layout_of_type(p, type);
-    if (type->storage_case)
-        return value_strided(p, s->values->at[type->shares], layout);
-    OpaqueCall *opaque = step->with.opaque;
-    Node *result = ir_add(p, (Node){OP_RESULT,
-                                    layout.dtype,
-                                    layout.sizes,
-                                    1,
-                                    &step,
-                                    {.position = (int)opaque->results.count},
-                                    .strides = layout.strides});
-    PUSH(p->arena, opaque->results, result);
-    return value_fresh(p, result, layout);
+static bool needs_a_gradient(const Site *s) {
+    bool gives_floats = false;
+    for (size_t i = 0; i < s->call->n_types; i++)
+        gives_floats |= dtype_is_float((DType)s->call->types[i]->dtype);
+    for (size_t i = 0; i < s->call->n_writes; i++)
+        gives_floats |= dtype_is_float(s->values->at[s->call->writes[i]]->layout.dtype);
+    return s->lineage && gives_floats;
 }
 
 void lower_opaque(Site *s, const char *reason) {
+    Program *p = s->p;
     const Call *call = s->call;
-    if (call->n_types != call->results || !(s->p->job->options->hosted || only_makes_views(call)))
+    if (call->n_types != call->results || !(p->job->options->hosted || only_makes_views(call)))
         UNSUPPORTED(s, "%s", reason);
+    if (!only_makes_views(call) && needs_a_gradient(s))
+        UNSUPPORTED(s, "it needs a gradient, and %s", reason);
     Node *step = only_makes_views(call) ? NULL : add_step(s, reason);
-    for (size_t i = 0; i < call->n_types; i++)
-        PUSH(s->p->arena, *s->values, take_result(s, step, call->types[i]));
+    int made = 0;
+    for (size_t i = 0; i < call->n_types; i++) {
+        Layout layout = layout_of_type(p, call->types[i]);
+        Value *value;
+        if (call->types[i]->storage_case)
+            value = value_strided(p, s->values->at[call->types[i]->shares], layout);
+        else
+            value = value_fresh(
+                p, ir_result(p, step, made++, layout.dtype, layout.sizes, layout.strides), layout,
+                NULL);
+        PUSH(p->arena, *s->values, s->recorded ? value : value_detached(p, value));
+    }
 }

@@ -2,9 +2,13 @@
  * at the end of one of the rules_*.c files.
  *
  * A rule builds pure values. Its in-place twin ("add_" for "add") comes for free. A rule that fails
- * the arena has done no harm: the call becomes an opaque step if the client can run one. */
+ * the arena has done no harm: the call becomes an opaque step if the client can run one.
+ *
+ * Gradients follow from the primitives. Where those would be slow, or differ from eager's at ties,
+ * zeros or infinities, a rule detaches its result and states a slope or a derivative. */
 #pragma once
 
+#include "daemon/compiler/ir/formula.h"
 #include "daemon/compiler/lower/value.h"
 
 typedef struct Site Site;
@@ -20,13 +24,10 @@ typedef struct {
 
 /* Each ends with an empty rule. */
 extern const Rule arithmetic_rules[], activation_rules[], view_rules[], creation_rules[],
-    reduction_rules[], norm_rules[], indexing_rules[], matmul_rules[], window_rules[],
-    attention_rules[];
+    reduction_rules[], norm_rules[], indexing_rules[], matmul_rules[], convolution_rules[],
+    attention_rules[], pool_rules[], softmax_rules[], loss_rules[], random_rules[];
 
-typedef struct {
-    Value *target;
-    Node *node;
-} Write;
+typedef LIST(Write) Writes;
 
 /* One call being lowered. */
 struct Site {
@@ -34,8 +35,11 @@ struct Site {
     const Call *call;
     const Rule *rule;
     Values *values;
+    Node *seed;
+    bool recorded;    /* autograd sees the call */
+    Lineage *lineage; /* NULL unless its results require a gradient */
     Nodes later_results;
-    LIST(Write) writes;
+    Writes writes;
 };
 
 #define INVALID(s, ...) arena_fail((s)->p->arena, ERROR_INVALID, __VA_ARGS__)
@@ -43,11 +47,22 @@ struct Site {
 
 /* Results after the first, in order. */
 void site_yield(Site *s, Node *result);
+/* A side effect on an argument, which autograd does not see. */
 void site_write(Site *s, int position, Node *node);
+/* y, with x as the only source of its gradient; see ir_slope(). */
+Node *site_slope(const Site *s, Node *y, Node *x, Node *slope, Node *gate);
 /* What the graph states about the first result, if anything. */
 bool site_stated(const Site *s, Layout *layout);
 /* Lowers the call to a step that the client runs, or to views. */
 void lower_opaque(Site *s, const char *reason);
+
+/* foreach.c */
+
+/* The op that "aten._foreach_mul_.List" applies to each element, as "aten.mul_"; or NULL. */
+const char *foreach_element_op(Arena *arena, const char *op);
+/* One call for each element. */
+typedef LIST(const Call *) Calls;
+Calls foreach_calls(const Site *s);
 
 /* args.c. An argument that is left out counts as None, which gives `otherwise`. */
 
@@ -86,49 +101,17 @@ Node *arg_operand(const Site *s, int position, DType dtype);
 /* The float tensor at `position`, ready for arithmetic. */
 Node *arg_float(const Site *s, int position);
 
-/* Shorthand for formulas. */
-
-static inline Node *op1(const Site *s, Op op, Node *a) {
-    return ir_pointwise(s->p, op, a, NULL, NULL);
-}
-
-static inline Node *op2(const Site *s, Op op, Node *a, Node *b) {
-    return ir_pointwise(s->p, op, a, b, NULL);
-}
-
-static inline Node *like(const Site *s, const Node *other, double value) {
-    return ir_like(s->p, other, value);
-}
-
-static inline Node *opk(const Site *s, Op op, Node *a, double b) {
-    return op2(s, op, a, like(s, a, b));
-}
-
-static inline Node *kop(const Site *s, Op op, double a, Node *b) {
-    return op2(s, op, like(s, b, a), b);
-}
-
-static inline Node *where(const Site *s, Node *condition, Node *a, Node *b) {
-    return ir_pointwise(s->p, OP_WHERE, condition, a, b);
-}
-
-static inline Node *cast(const Site *s, Node *x, DType dtype) {
-    return ir_cast(s->p, x, dtype);
-}
-
-static inline Node *widen(const Site *s, Node *x) {
-    return cast(s, x, dtype_widened(x->dtype));
-}
-
 /* Formulas that several files use. Their float operands are already widened. */
 
-Node *formula_count(const Site *s, const Node *x, Axes axes);
-Node *formula_mean(const Site *s, Node *x, Axes axes);
 /* The sum of squared distances from the mean. */
 Node *formula_spread(const Site *s, Node *x, Node *mean, Axes axes);
 /* With `safe`, a row of minus infinities gives zeros. */
-Node *formula_softmax(const Site *s, Node *x, int dim, bool safe);
+Node *formula_softmax(const Site *s, Node *x, int dim, bool safe, DType dtype);
 /* The least of `positions` at which x equals `extreme`, or is NaN. */
 Node *formula_first_match(const Site *s, Node *x, Node *extreme, Node *positions, Axes axes);
 /* torch.matmul for operands of rank 2 or more, in their own dtype. The bias may be NULL. */
 Node *formula_product(const Site *s, Node *a, Node *b, Node *bias);
+/* Zeroes each element with this probability, and scales the rest. `kept` may be NULL. */
+Node *formula_dropout(const Site *s, Node *x, double probability, Node **kept);
+/* Whether the node is a log-softmax along `dim`, but for casts; if so, of what. */
+bool formula_is_log_softmax(const Node *node, int dim, Node **logits, Node **logarithms);

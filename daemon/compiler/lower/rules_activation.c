@@ -16,33 +16,50 @@ static Node *between(Site *s, Node *x, double low, double high) {
     return opk(s, OP_MIN, opk(s, OP_MAX, x, low), high);
 }
 
+static Node *logistic(Site *s, Node *x) {
+    return kop(s, OP_DIV, 1, one_plus_exp_minus(s, x));
+}
+
+static Node *is_inside(Site *s, Node *x, double low, double high) {
+    return op2(s, OP_AND, kop(s, OP_LT, low, x), opk(s, OP_LT, x, high));
+}
+
+/* Like sigmoid, it is differentiated from its result, which the next layer keeps anyway. */
 static Node *relu(Site *s) {
-    return narrow(s, opk(s, OP_MAX, widen(s, arg_tensor(s, 0)), 0));
+    Node *x = arg_tensor(s, 0), *y = narrow(s, opk(s, OP_MAX, widen(s, x), 0));
+    return site_slope(s, y, x, NULL, opk(s, OP_XOR, opk(s, OP_LE, widen(s, y), 0), 1));
 }
 
 static Node *sigmoid(Site *s) {
     DType dtype = site_float(s, arg_tensor(s, 0)->dtype);
-    return cast(s, kop(s, OP_DIV, 1, one_plus_exp_minus(s, arg_operand(s, 0, dtype))), dtype);
+    Node *x = arg_operand(s, 0, dtype), *y = cast(s, logistic(s, x), dtype), *wide = widen(s, y);
+    return site_slope(s, y, x, mul(s, kop(s, OP_SUB, 1, wide), wide), NULL);
 }
 
 static Node *silu(Site *s) {
-    Node *x = arg_float(s, 0);
-    return narrow(s, op2(s, OP_DIV, x, one_plus_exp_minus(s, x)));
+    Node *x = arg_float(s, 0), *gate = logistic(s, x);
+    Node *slope = mul(s, gate, kop(s, OP_ADD, 1, mul(s, x, kop(s, OP_SUB, 1, gate))));
+    return narrow(s, site_slope(s, op2(s, OP_DIV, x, one_plus_exp_minus(s, x)), x, slope, NULL));
 }
 
 static Node *gelu(Site *s) {
-    Node *x = arg_float(s, 0), *curve;
+    const double beta = M_SQRT2 * M_2_SQRTPI / 2, kappa = 0.044715;
+    Node *x = arg_float(s, 0), *square = mul(s, x, x), *curve, *half_rise;
     const char *approximation = arg_word(s, 1, "none");
     if (!strcmp(approximation, "tanh")) {
-        Node *cube = op2(s, OP_MUL, op2(s, OP_MUL, x, x), x);
-        Node *inner = ir_pointwise(s->p, OP_FMA, cube, like(s, x, 0.044715), x);
-        curve = op1(s, OP_TANH, opk(s, OP_MUL, inner, M_SQRT2 * M_2_SQRTPI / 2));
+        Node *inner = ir_pointwise(s->p, OP_FMA, mul(s, square, x), like(s, x, kappa), x);
+        curve = op1(s, OP_TANH, opk(s, OP_MUL, inner, beta));
+        half_rise = mul(s, kop(s, OP_SUB, 1, mul(s, curve, curve)),
+                        opk(s, OP_ADD, opk(s, OP_MUL, square, 1.5 * beta * kappa), beta / 2));
     } else if (!strcmp(approximation, "none")) {
         curve = op1(s, OP_ERF, opk(s, OP_MUL, x, M_SQRT1_2));
+        half_rise = opk(s, OP_MUL, op1(s, OP_EXP, opk(s, OP_MUL, square, -0.5)), beta / 2);
     } else {
         INVALID(s, "the approximation must be \"none\" or \"tanh\"");
     }
-    return narrow(s, op2(s, OP_MUL, opk(s, OP_MUL, x, 0.5), kop(s, OP_ADD, 1, curve)));
+    Node *twice = kop(s, OP_ADD, 1, curve), *y = mul(s, opk(s, OP_MUL, x, 0.5), twice);
+    Node *slope = ir_pointwise(s->p, OP_FMA, x, half_rise, opk(s, OP_MUL, twice, 0.5));
+    return narrow(s, site_slope(s, y, x, slope, NULL));
 }
 
 static Node *leaky_relu(Site *s) {
@@ -51,48 +68,52 @@ static Node *leaky_relu(Site *s) {
 }
 
 static Node *elu(Site *s) {
-    Node *x = arg_float(s, 0);
-    double alpha = arg_real(s, 1, 1), scale = arg_real(s, 2, 1);
-    Node *below = op1(s, OP_EXPM1, opk(s, OP_MUL, x, arg_real(s, 3, 1)));
-    return narrow(s, where(s, kop(s, OP_LT, 0, x), opk(s, OP_MUL, x, scale),
-                           opk(s, OP_MUL, below, alpha * scale)));
+    Node *x = arg_float(s, 0), *above = kop(s, OP_LT, 0, x);
+    double alpha = arg_real(s, 1, 1), scale = arg_real(s, 2, 1), rate = arg_real(s, 3, 1);
+    Node *scaled = opk(s, OP_MUL, x, rate);
+    Node *y = where(s, above, opk(s, OP_MUL, x, scale),
+                    opk(s, OP_MUL, op1(s, OP_EXPM1, scaled), alpha * scale));
+    Node *slope =
+        where(s, opk(s, OP_LE, x, 0), opk(s, OP_MUL, op1(s, OP_EXP, scaled), rate * alpha * scale),
+              like(s, x, scale));
+    return narrow(s, site_slope(s, y, x, slope, NULL));
 }
 
 static Node *hardtanh(Site *s) {
     double low = arg_real(s, 1, -1), high = arg_real(s, 2, 1);
     if (!(low <= high))
         INVALID(s, "the lower bound is above the upper one");
-    return narrow(s, between(s, arg_float(s, 0), low, high));
+    Node *x = arg_float(s, 0),
+         *outside = op2(s, OP_OR, opk(s, OP_LE, x, low), kop(s, OP_LE, high, x));
+    return narrow(s, site_slope(s, between(s, x, low, high), x, NULL, opk(s, OP_XOR, outside, 1)));
 }
 
 static Node *hardsigmoid(Site *s) {
-    return narrow(s, opk(s, OP_MUL, between(s, opk(s, OP_ADD, arg_float(s, 0), 3), 0, 6), 1.0 / 6));
+    Node *x = arg_float(s, 0), *y = opk(s, OP_MUL, between(s, opk(s, OP_ADD, x, 3), 0, 6), 1.0 / 6);
+    return narrow(s, site_slope(s, y, x, like(s, x, 1.0 / 6), is_inside(s, x, -3, 3)));
 }
 
 static Node *hardswish(Site *s) {
     Node *x = arg_float(s, 0), *gate = between(s, opk(s, OP_ADD, x, 3), 0, 6);
-    return narrow(s, opk(s, OP_MUL, op2(s, OP_MUL, x, gate), 1.0 / 6));
+    Node *slope = where(s, opk(s, OP_LT, x, 3), opk(s, OP_ADD, opk(s, OP_MUL, x, 1.0 / 3), 0.5),
+                        like(s, x, 1));
+    Node *y = opk(s, OP_MUL, mul(s, x, gate), 1.0 / 6);
+    return narrow(s, site_slope(s, y, x, slope, opk(s, OP_XOR, opk(s, OP_LE, x, -3), 1)));
 }
 
 static Node *softplus(Site *s) {
     double beta = arg_real(s, 1, 1);
-    Node *x = arg_float(s, 0), *scaled = opk(s, OP_MUL, x, beta);
-    Node *soft = opk(s, OP_DIV, op1(s, OP_LOG1P, op1(s, OP_EXP, scaled)), beta);
-    return narrow(s, where(s, kop(s, OP_LT, arg_real(s, 2, 20), scaled), x, soft));
+    Node *x = arg_float(s, 0), *scaled = opk(s, OP_MUL, x, beta), *exp = op1(s, OP_EXP, scaled);
+    Node *linear = kop(s, OP_LT, arg_real(s, 2, 20), scaled);
+    Node *y = where(s, linear, x, opk(s, OP_DIV, op1(s, OP_LOG1P, exp), beta));
+    Node *slope = where(s, linear, like(s, x, 1), op2(s, OP_DIV, exp, opk(s, OP_ADD, exp, 1)));
+    return narrow(s, site_slope(s, y, x, slope, NULL));
 }
 
 static Node *mish(Site *s) {
-    Node *x = arg_float(s, 0);
-    return narrow(s, op2(s, OP_MUL, x, op1(s, OP_TANH, op1(s, OP_LOG1P, op1(s, OP_EXP, x)))));
-}
-
-static Node *dropout(Site *s) {
-    double probability = arg_real(s, 1, 0.5);
-    if (!(probability >= 0 && probability <= 1))
-        INVALID(s, "the probability must be between 0 and 1");
-    if (arg_bool(s, 2, true) && probability != 0)
-        UNSUPPORTED(s, "it draws random numbers");
-    return arg_tensor(s, 0);
+    Node *x = arg_float(s, 0), *gate = op1(s, OP_TANH, op1(s, OP_LOG1P, op1(s, OP_EXP, x)));
+    Node *rise = mul(s, mul(s, x, logistic(s, x)), kop(s, OP_SUB, 1, mul(s, gate, gate)));
+    return narrow(s, site_slope(s, mul(s, x, gate), x, op2(s, OP_ADD, gate, rise), NULL));
 }
 
 const Rule activation_rules[] = {
@@ -107,6 +128,5 @@ const Rule activation_rules[] = {
     {"hardswish", 1, hardswish},
     {"softplus", 3, softplus},
     {"mish", 1, mish},
-    {"dropout", 3, dropout, .is_view = true},
     {0},
 };

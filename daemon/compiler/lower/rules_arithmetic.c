@@ -25,11 +25,8 @@ static Node *rounding(Site *s) {
 }
 
 static Node *sign(Site *s) {
-    Node *x = arg_tensor(s, 0), *wide = widen(s, x);
-    if (x->dtype == BOOL)
-        return x;
-    Node *above = cast(s, kop(s, OP_LT, 0, wide), wide->dtype);
-    return cast(s, op2(s, OP_SUB, above, cast(s, opk(s, OP_LT, wide, 0), wide->dtype)), x->dtype);
+    Node *x = arg_tensor(s, 0);
+    return x->dtype == BOOL ? x : cast(s, ir_sign(s->p, widen(s, x)), x->dtype);
 }
 
 static Node *binary(Site *s) {
@@ -45,7 +42,7 @@ static Node *float_binary(Site *s) {
 /* a + b * c, in one rounding as eager's kernels have it. */
 static Node *multiply_add(Site *s, Node *a, Node *b, Node *c) {
     return dtype_is_float(a->dtype) ? ir_pointwise(s->p, OP_FMA, b, c, a)
-                                    : op2(s, OP_ADD, a, op2(s, OP_MUL, b, c));
+                                    : op2(s, OP_ADD, a, mul(s, b, c));
 }
 
 enum { REVERSED = 1, NEGATED = 2 };
@@ -110,7 +107,7 @@ static Node *floored_quotient(Site *s, Node *a, Node *b) {
     Node *whole =
         where(s, kop(s, OP_LT, 0.5, op2(s, OP_SUB, near, low)), opk(s, OP_ADD, low, 1), low);
     whole = where(s, opk(s, OP_EQ, near, 0), kop(s, OP_COPYSIGN, 0, plain), whole);
-    return where(s, opk(s, OP_EQ, b, 0), plain, whole);
+    return ir_detach(s->p, where(s, opk(s, OP_EQ, b, 0), plain, whole));
 }
 
 enum { FLOORED = 1 };
@@ -126,8 +123,8 @@ static Node *divide(Site *s) {
     if (!dtype_is_float(dtype))
         return op2(s, OP_DIV, a, b);
     /* CUDA's kernel multiplies by the reciprocal of a number. */
-    Node *quotient = arg_is_tensor(s, 1) || mode ? op2(s, OP_DIV, a, b)
-                                                 : op2(s, OP_MUL, a, kop(s, OP_DIV, 1, b));
+    Node *quotient =
+        arg_is_tensor(s, 1) || mode ? op2(s, OP_DIV, a, b) : mul(s, a, kop(s, OP_DIV, 1, b));
     quotient = cast(s, quotient, dtype);
     return mode ? cast(s, op1(s, OP_TRUNC, widen(s, quotient)), dtype) : quotient;
 }
@@ -136,12 +133,21 @@ static Node *small_power(Site *s, Node *x, double exponent) {
     if (exponent == 0 || exponent == 1)
         return exponent == 0 ? like(s, x, 1) : x;
     if (exponent == 2 || exponent == 3)
-        return op2(s, OP_MUL, small_power(s, x, exponent - 1), x);
+        return mul(s, small_power(s, x, exponent - 1), x);
     if (!dtype_is_float(x->dtype))
         return NULL;
     if (exponent == -1 || exponent == -2)
         return kop(s, OP_DIV, 1, small_power(s, x, -exponent));
     return fabs(exponent) == 0.5 ? op1(s, exponent > 0 ? OP_SQRT : OP_RSQRT, x) : NULL;
+}
+
+static Node *number_power(Site *s, Node *x, double exponent) {
+    Node *y = small_power(s, x, exponent);
+    if (!y || exponent == 0 || !dtype_is_float(x->dtype))
+        return y;
+    Node *lower = small_power(s, x, exponent - 1);
+    lower = lower ? lower : opk(s, OP_POW, x, exponent - 1);
+    return site_slope(s, y, x, opk(s, OP_MUL, lower, exponent), NULL);
 }
 
 static Node *power(Site *s) {
@@ -150,22 +156,42 @@ static Node *power(Site *s) {
     if (!arg_is_tensor(s, 1) && exponent->op == OP_CONSTANT) {
         if (!dtype_is_float(dtype) && arg_real(s, 1, 0) < 0)
             INVALID(s, "an integer cannot be raised to a negative integer");
-        result = small_power(s, x, arg_real(s, 1, 0));
+        result = number_power(s, x, arg_real(s, 1, 0));
     }
     return cast(s, result ? result : op2(s, OP_POW, x, exponent), dtype);
 }
 
-/* `op` is MAX where argument 1 is a lower bound. */
+/* `op` is MAX where argument 1 is a lower bound. At a bound, x gets the whole gradient. */
 static Node *clamp(Site *s) {
     DType dtype = site_promote(s, 0, 2);
-    if (arg_is_none(s, 1) && arg_is_none(s, 2))
+    Node *x = arg_operand(s, 0, dtype), *y = x, *free = NULL;
+    int high_at = s->rule->op == OP_MAX ? 2 : 1;
+    Node *low = high_at == 1 || arg_is_none(s, 1) ? NULL : arg_operand(s, 1, dtype);
+    Node *high = arg_is_none(s, high_at) ? NULL : arg_operand(s, high_at, dtype);
+    if (!low && !high)
         INVALID(s, "it needs a bound");
-    Node *x = arg_operand(s, 0, dtype);
-    if (!arg_is_none(s, 1))
-        x = op2(s, s->rule->op, x, arg_operand(s, 1, dtype));
-    if (!arg_is_none(s, 2))
-        x = op2(s, OP_MIN, x, arg_operand(s, 2, dtype));
-    return cast(s, x, dtype);
+    if (low) {
+        y = op2(s, OP_MAX, y, low);
+        free = op2(s, OP_LE, low, x);
+    }
+    if (high) {
+        y = op2(s, OP_MIN, y, high);
+        free = low ? op2(s, OP_AND, free, op2(s, OP_LE, x, high)) : op2(s, OP_LE, x, high);
+    }
+    if (!s->lineage)
+        return cast(s, y, dtype);
+    y = site_slope(s, y, x, NULL, free);
+    if (low) {
+        Node *under = op2(s, OP_LT, x, low);
+        y = ir_slope(s->p, y, low, NULL,
+                     high ? op2(s, OP_AND, under, op2(s, OP_LT, low, high)) : under);
+    }
+    if (high) {
+        Node *over = op2(s, OP_LT, high, x);
+        y = ir_slope(s->p, y, high, NULL,
+                     low ? op2(s, OP_OR, over, op2(s, OP_LT, high, low)) : over);
+    }
+    return cast(s, y, dtype);
 }
 
 /* Here a number is first rounded to the tensor's dtype. */

@@ -1,7 +1,9 @@
 /* Attention. A graph that names one of PyTorch's fused kernels gets that kernel from the host. The
- * general op, and any of them without a host, becomes two products and a softmax. */
+ * general op becomes two products and a softmax, as do the others without a host or with a mask
+ * that needs a gradient. */
 #include <math.h>
 
+#include "common/plan.h"
 #include "daemon/compiler/lower/rule.h"
 
 enum { GENERAL = GCD__LIBRARY__OP__ATTENTION_CPU + 1, ABSENT = 99 };
@@ -19,23 +21,53 @@ static const Signature signatures[] = {
     [GENERAL] = {3, 4, 5, 6},
 };
 
+/* Some kernels lay a gradient out like its tensor, and the others with the heads inside. */
+static Dims gradient_strides(Gcd__Library__Op op, const Node *x) {
+    bool follows =
+        op == GCD__LIBRARY__OP__ATTENTION_CUDNN || op == GCD__LIBRARY__OP__ATTENTION_FLASH;
+    return dims_dense(&x->sizes, follows || x->sizes.rank != 4
+                                     ? order_of(&x->sizes, &x->place.strides)
+                                     : (Order){{0, 2, 1, 3}});
+}
+
+/* Operands: the result, then query, key and value. */
+static Node *attention_gradient(Pullback *d, int operand) {
+    Program *p = d->p;
+    Node *output = d->node->operands[0], *step = output->operands[0];
+    const Gcd__Library *forward = step->with.library;
+    if (!operand)
+        return NULL;
+    if (!d->shared) {
+        Gcd__Library *library = arena_copy(p->arena, forward, sizeof *forward);
+        library->backward = true;
+        Nodes operands = {0};
+        PUSH(p->arena, operands, ir_pin(p, d->g, output->strides));
+        PUSH(p->arena, operands, output);
+        for (size_t i = 1; i <= plan_token_count(forward->op); i++)
+            PUSH(p->arena, operands, ir_result(p, step, (int)i, NO_DTYPE, (Dims){0}, (Dims){0}));
+        for (int i = 0; i < step->count; i++)
+            PUSH(p->arena, operands, step->operands[i]);
+        d->shared = ir_library(p, library, (int)operands.count, operands.at);
+    }
+    const Node *x = d->node->operands[operand];
+    return ir_result(p, d->shared, operand - 1, x->dtype, x->sizes,
+                     gradient_strides(forward->op, x));
+}
+
 static Node *library_attention(Site *s, Signature at, Layout result) {
-    Arena *arena = s->p->arena;
-    Gcd__Library *library = MESSAGE(arena, library);
+    Program *p = s->p;
+    Gcd__Library *library = MESSAGE(p->arena, library);
     library->op = (Gcd__Library__Op)s->rule->variant;
-    ADD(arena, library, integers, arg_bool(s, at.causal, false));
+    ADD(p->arena, library, integers, arg_bool(s, at.causal, false));
+    ADD(p->arena, library, reals, arg_real(s, at.dropout, 0));
     if (!arg_is_none(s, at.scale))
-        ADD(arena, library, reals, arg_real(s, at.scale, 0));
+        ADD(p->arena, library, reals, arg_real(s, at.scale, 0));
     bool masked = !arg_is_none(s, at.mask);
-    Node *operands[] = {arg_pinned(s, 0), arg_pinned(s, 1), arg_pinned(s, 2),
+    Node *operands[] = {NULL, arg_pinned(s, 0), arg_pinned(s, 1), arg_pinned(s, 2),
                         masked ? arg_pinned(s, at.mask) : NULL};
-    return ir_add(s->p, (Node){OP_LIBRARY,
-                               result.dtype,
-                               result.sizes,
-                               3 + masked,
-                               operands,
-                               {.library = library},
-                               .strides = result.strides});
+    Node *step = ir_library(p, library, 3 + masked, operands + 1);
+    operands[0] = ir_result(p, step, 0, result.dtype, result.sizes, result.strides);
+    return ir_derived(p, (Attributes){.derivative = attention_gradient}, 4, operands);
 }
 
 /* Repeats each head of a key or value for the query heads that share it. */
@@ -57,10 +89,10 @@ static Node *spelled_out_attention(Site *s, Signature at) {
     if (query->sizes.rank < 2 || key->sizes.rank < 2 || value->sizes.rank < 2)
         INVALID(s, "query, key and value need at least two dimensions");
     Node *scale = arg_is_none(s, at.scale)
-                      ? op1(s, OP_RSQRT, formula_count(s, query, 1u << (query->sizes.rank - 1)))
+                      ? op1(s, OP_RSQRT, ir_count(s->p, query, 1u << (query->sizes.rank - 1)))
                       : arg_as(s, at.scale, query->dtype);
     key = ir_transpose(p, key, key->sizes.rank - 2, key->sizes.rank - 1);
-    Node *scores = op2(s, OP_MUL, formula_product(s, query, key, NULL), scale);
+    Node *scores = mul(s, formula_product(s, query, key, NULL), scale);
     int last = scores->sizes.rank - 1;
     if (arg_bool(s, at.causal, false)) {
         Node *seen =
@@ -71,16 +103,18 @@ static Node *spelled_out_attention(Site *s, Signature at) {
         mask = where(s, mask, like(s, scores, 0), like(s, scores, -INFINITY));
     if (mask)
         scores = op2(s, OP_ADD, scores, cast(s, mask, scores->dtype));
-    Node *weights = formula_softmax(s, scores, scores->sizes.rank - 1, true);
+    Node *weights = formula_softmax(s, scores, scores->sizes.rank - 1, true, scores->dtype);
+    weights = formula_dropout(s, weights, arg_real(s, at.dropout, 0), NULL);
     return cast(s, formula_product(s, weights, value, NULL), arg_tensor(s, 0)->dtype);
 }
 
 static Node *attention(Site *s) {
     Signature at = signatures[s->rule->variant];
-    if (arg_real(s, at.dropout, 0) != 0)
-        UNSUPPORTED(s, "it draws random numbers");
+    bool learns_mask =
+        s->lineage && arg_is_tensor(s, at.mask) && arg_value(s, at.mask)->history->lineage;
     Layout stated;
-    if (s->rule->variant != GENERAL && s->p->job->options->hosted && site_stated(s, &stated))
+    if (s->rule->variant != GENERAL && s->p->job->options->hosted && !learns_mask &&
+        site_stated(s, &stated))
         return library_attention(s, at, stated);
     /* This kernel alone aligns a causal mask with the last key, not the first. */
     if (s->rule->variant == GCD__LIBRARY__OP__ATTENTION_FLASH && arg_bool(s, at.causal, false))

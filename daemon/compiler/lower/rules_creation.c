@@ -71,7 +71,7 @@ static Node *arange(Site *s) {
     Node *x =
         cast(s, ir_iota(s->p, DIMS(range_length(s, numbers > 1, has_step, work == I64)), 0), work);
     if (has_step)
-        x = op2(s, OP_MUL, x, arg_as(s, 2, work));
+        x = mul(s, x, arg_as(s, 2, work));
     return cast(s, numbers > 1 ? op2(s, OP_ADD, x, arg_as(s, 0, work)) : x, dtype);
 }
 

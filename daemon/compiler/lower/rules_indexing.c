@@ -51,7 +51,14 @@ static Node *embedding(Site *s) {
     Node *table = arg_tensor(s, 0);
     if (table->sizes.rank != 2)
         INVALID(s, "the table must have two dimensions");
-    return take(s, table, (Node *[MAX_DIMS]){arg_tensor(s, 1)}, false);
+    Node *index = arg_tensor(s, 1), *rows = take(s, table, (Node *[MAX_DIMS]){index}, false);
+    if (s->lineage && (arg_bool(s, 3, false) || arg_bool(s, 4, false)))
+        UNSUPPORTED(s, "its gradient is sparse, or scaled by frequency");
+    const Expr *padding = arg_size(s, 2, ir_int(s->p, -1));
+    if (expr_is(padding, -1))
+        return rows;
+    Node *learns = op2(s, OP_NE, cast(s, index, I64), ir_size(s->p, padding));
+    return site_slope(s, rows, rows, NULL, ir_unsqueeze(s->p, learns, index->sizes.rank));
 }
 
 static Node *index_select(Site *s) {
@@ -75,6 +82,8 @@ static Node *advanced_index(Site *s) {
 static Node *gather(Site *s) {
     Node *x = arg_tensor(s, 0), *index = arg_tensor(s, 2), *indices[MAX_DIMS];
     int dim = arg_dim(s, 1, x->sizes.rank, 0);
+    if (s->lineage && arg_bool(s, 3, false))
+        UNSUPPORTED(s, "its gradient is sparse");
     if (index->sizes.rank != x->sizes.rank || !x->sizes.rank)
         INVALID(s, "the index must have the input's rank, which must not be 0");
     for (int d = 0; d < x->sizes.rank; d++) {
@@ -162,12 +171,7 @@ static Node *constant_pad(Site *s) {
 
 static Node *flip(Site *s) {
     Node *x = arg_tensor(s, 0);
-    Axes axes = arg_sizes(s, 1).rank ? arg_axes(s, 1, x->sizes.rank) : 0;
-    for (int d = 0; d < x->sizes.rank; d++)
-        if (axes_have(axes, d) && !expr_is(x->sizes.at[d], 0))
-            x = ir_slice(s->p, x, d, expr_plus(x->sizes.at[d], -1), x->sizes.at[d],
-                         ir_int(s->p, -1));
-    return x;
+    return ir_flip(s->p, x, arg_sizes(s, 1).rank ? arg_axes(s, 1, x->sizes.rank) : 0);
 }
 
 static Node *repeat(Site *s) {

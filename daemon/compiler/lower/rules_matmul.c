@@ -8,7 +8,7 @@ static const Expr *from_end(const Node *x, int count) {
 static Node *sum_of_products(const Site *s, Node *a, Node *b, Node *bias) {
     Program *p = s->p;
     Node *rows = ir_unsqueeze(p, widen(s, a), a->sizes.rank);
-    Node *terms = op2(s, OP_MUL, rows, ir_unsqueeze(p, widen(s, b), b->sizes.rank - 2));
+    Node *terms = mul(s, rows, ir_unsqueeze(p, widen(s, b), b->sizes.rank - 2));
     Axes inner = 1u << (terms->sizes.rank - 2);
     Node *sum = ir_squeeze(p, ir_reduce(p, OP_ADD, terms, inner), inner);
     return cast(s, bias ? op2(s, OP_ADD, sum, widen(s, bias)) : sum, a->dtype);
@@ -42,11 +42,8 @@ Node *formula_product(const Site *s, Node *a, Node *b, Node *bias) {
         a = ir_reshape(p, a, DIMS(expr_mul(dims_product(p->algebra, &batch), from_end(a, 2)), k));
         batch.rank = 0;
     }
-    Node *operands[] = {as_batch(p, a, &batch), as_batch(p, b, &batch), bias};
-    Dims flat = DIMS(operands[0]->sizes.at[0], operands[0]->sizes.at[1], n);
-    Node product = {OP_MATMUL,    a->dtype, flat,
-                    bias ? 3 : 2, operands, .strides = dims_dense(&flat, order_row_major())};
-    return ir_reshape(p, ir_add(p, product), sizes);
+    a = as_batch(p, a, &batch);
+    return ir_reshape(p, ir_matmul(p, a, as_batch(p, b, &batch), bias), sizes);
 }
 
 /* A vector counts as a matrix of one row on the left, and of one column on the right. */

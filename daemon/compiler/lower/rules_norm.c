@@ -1,48 +1,66 @@
-/* Softmax and the norms. They stay in float32 or wider from input to result. */
+/* The norms. They stay in float32 or wider from input to result. */
 #include <float.h>
 #include <math.h>
 
 #include "daemon/compiler/lower/rule.h"
-
-Node *formula_softmax(const Site *s, Node *x, int dim, bool safe) {
-    Node *top = ir_reduce(s->p, OP_MAX, x, 1u << dim);
-    Node *exp = op1(s, OP_EXP, op2(s, OP_SUB, x, top));
-    Node *result = op2(s, OP_MUL, exp, kop(s, OP_DIV, 1, ir_reduce(s->p, OP_ADD, exp, 1u << dim)));
-    return safe ? where(s, opk(s, OP_EQ, top, -INFINITY), like(s, x, 0), result) : result;
-}
-
-/* With TO_FLOAT, argument 2 is the flag `half_to_float` and not a dtype. */
-enum { TO_FLOAT = 1, SAFE = 2, LOGARITHM = 4 };
-
-static Node *softmax(Site *s) {
-    DType own = arg_tensor(s, 0)->dtype;
-    int variant = s->rule->variant;
-    DType dtype = !(variant & TO_FLOAT) ? arg_dtype(s, 2, own) : arg_bool(s, 2, false) ? F32 : own;
-    Node *x = arg_operand(s, 0, dtype);
-    int dim = arg_dim(s, 1, x->sizes.rank, -1);
-    if (!(variant & LOGARITHM))
-        return cast(s, formula_softmax(s, x, dim, variant & SAFE), dtype);
-    Node *shifted = op2(s, OP_SUB, x, ir_reduce(s->p, OP_MAX, x, 1u << dim));
-    Node *sum = ir_reduce(s->p, OP_ADD, op1(s, OP_EXP, shifted), 1u << dim);
-    return cast(s, op2(s, OP_SUB, shifted, op1(s, OP_LOG, sum)), dtype);
-}
+#include "daemon/compiler/passes/passes.h"
 
 /* Eager's running mean cannot overflow. Nor can a sum of values that are first scaled by a power of
  * two, which loses nothing. */
 static Node *guarded_mean(Site *s, Node *x, Axes axes) {
     Dims reduced = dims_select(&x->sizes, axes);
     double scale = exp2(ceil(log2((double)expr_hint(dims_product(s->p->algebra, &reduced)) + 1)));
-    return opk(s, OP_MUL, formula_mean(s, opk(s, OP_MUL, x, 1 / scale), axes), scale);
+    return opk(s, OP_MUL, ir_mean(s->p, opk(s, OP_MUL, x, 1 / scale), axes), scale);
 }
 
 typedef struct {
     Node *mean, *variance;
 } Moments;
 
+/* Rows too long for a block are read once, not twice. Each piece of one is measured from its own
+ * first element, which is near enough to its mean that little cancels. */
+static Moments piecewise_moments(Site *s, const Cut *cut) {
+    Program *p = s->p;
+    Axes pieces = 1u << cut->dim, along = pieces << 1;
+    Node *origin = ir_slice(p, cut->node, cut->dim + 1, ir_int(p, 0), ir_int(p, 1), ir_int(p, 1));
+    Node *distance = op2(s, OP_SUB, cut->node, origin), *drift = ir_mean(p, distance, along);
+    Node *within =
+        op2(s, OP_SUB, ir_mean(p, mul(s, distance, distance), along), mul(s, drift, drift));
+    Node *centres = op2(s, OP_ADD, origin, drift), *mean = guarded_mean(s, centres, pieces);
+    Node *apart = op2(s, OP_SUB, centres, mean);
+    Node *variance =
+        ir_mean(p, op2(s, OP_ADD, opk(s, OP_MAX, within, 0), mul(s, apart, apart)), pieces);
+    return (Moments){cut_restore(p, cut, mean), cut_restore(p, cut, variance)};
+}
+
 static Moments moments_of(Site *s, Node *x, Axes axes) {
+    Cut cut;
+    if (cut_rows(s->p, x, axes, NULL, &cut))
+        return piecewise_moments(s, &cut);
     Node *mean = guarded_mean(s, x, axes);
     return (Moments){mean,
-                     op2(s, OP_DIV, formula_spread(s, x, mean, axes), formula_count(s, x, axes))};
+                     op2(s, OP_DIV, formula_spread(s, x, mean, axes), ir_count(s->p, x, axes))};
+}
+
+/* Operands: the result, x, x normalized, and by what that is scaled. `position` says whether
+ * x was centred. */
+static Node *normalized_gradient(Pullback *d, int operand) {
+    if (operand != 1)
+        return operand ? NULL : d->g;
+    Node *normal = d->node->operands[2], *rest = d->g;
+    Axes axes = d->node->with.axes;
+    Node *share = kop(d, OP_DIV, 1, ir_count(d->p, normal, axes));
+    Node *along = mul(d, ir_reduce(d->p, OP_ADD, mul(d, d->g, normal), axes), share);
+    if (d->node->with.position)
+        rest = op2(d, OP_SUB, rest, mul(d, ir_reduce(d->p, OP_ADD, d->g, axes), share));
+    return mul(d, op2(d, OP_SUB, rest, mul(d, normal, along)), d->node->operands[3]);
+}
+
+/* (x - mean) * inverse, where both are x's own over `axes`. The mean may be NULL. */
+static Node *normalize(Site *s, Node *x, Node *mean, Node *inverse, Axes axes) {
+    Node *normal = mul(s, mean ? op2(s, OP_SUB, x, mean) : x, inverse);
+    Attributes with = {.derivative = normalized_gradient, .position = mean != NULL, .axes = axes};
+    return ir_derived(s->p, with, 4, (Node *[]){ir_detach(s->p, normal), x, normal, inverse});
 }
 
 static Node *inverse_deviation(Site *s, Node *variance, double epsilon) {
@@ -59,13 +77,18 @@ static Node *scale_and_shift(Site *s, Node *x, Node *weight, Node *bias) {
     if (weight && bias)
         x = ir_pointwise(s->p, OP_FMA, x, weight, bias);
     else if (weight || bias)
-        x = weight ? op2(s, OP_MUL, x, weight) : op2(s, OP_ADD, x, bias);
-    return cast(s, x, arg_tensor(s, 0)->dtype);
+        x = weight ? mul(s, x, weight) : op2(s, OP_ADD, x, bias);
+    return x;
+}
+
+static Node *narrow(Site *s, Node *result) {
+    return cast(s, result, arg_tensor(s, 0)->dtype);
 }
 
 /* The statistics' dtype differs between CPU and CUDA, so it is the graph's to state. */
 static void yield_statistic(Site *s, Node *statistic) {
     size_t position = 1 + s->later_results.count;
+    statistic = ir_detach(s->p, statistic);
     bool stated = position < s->call->n_types;
     site_yield(s, stated ? cast(s, statistic, (DType)s->call->types[position]->dtype) : statistic);
 }
@@ -82,22 +105,25 @@ static Axes trailing_axes(Site *s, const Node *x, const Dims *sizes) {
 static Node *layer_norm(Site *s) {
     Node *x = arg_float(s, 0);
     Dims sizes = arg_sizes(s, 1);
-    Moments m = moments_of(s, x, trailing_axes(s, x, &sizes));
+    Axes axes = trailing_axes(s, x, &sizes);
+    Moments m = moments_of(s, x, axes);
     Node *inverse = inverse_deviation(s, m.variance, arg_real(s, 4, 1e-5));
     yield_statistic(s, m.mean);
     yield_statistic(s, inverse);
-    return scale_and_shift(s, op2(s, OP_MUL, op2(s, OP_SUB, x, m.mean), inverse),
-                           parameter(s, 2, x, sizes), parameter(s, 3, x, sizes));
+    return narrow(s, scale_and_shift(s, normalize(s, x, m.mean, inverse, axes),
+                                     parameter(s, 2, x, sizes), parameter(s, 3, x, sizes)));
 }
 
 static Node *rms_norm(Site *s) {
     Node *x = arg_float(s, 0);
     Dims sizes = arg_sizes(s, 1);
-    Node *square = formula_mean(s, op2(s, OP_MUL, x, x), trailing_axes(s, x, &sizes));
+    Axes axes = trailing_axes(s, x, &sizes);
+    Node *square = ir_mean(s->p, mul(s, x, x), axes);
     double epsilon = arg_real(s, 3, x->dtype == F64 ? DBL_EPSILON : FLT_EPSILON);
     Node *inverse = inverse_deviation(s, square, epsilon);
     yield_statistic(s, inverse);
-    return scale_and_shift(s, op2(s, OP_MUL, x, inverse), parameter(s, 2, x, sizes), NULL);
+    return narrow(s, scale_and_shift(s, normalize(s, x, NULL, inverse, axes),
+                                     parameter(s, 2, x, sizes), NULL));
 }
 
 /* The sizes of something that varies by channel alone. */
@@ -121,9 +147,9 @@ static Node *group_norm(Site *s) {
     Node *inverse = inverse_deviation(s, m.variance, arg_real(s, 7, 1e-5));
     yield_statistic(s, ir_squeeze(s->p, m.mean, axes));
     yield_statistic(s, ir_squeeze(s->p, inverse, axes));
-    Node *normal = op2(s, OP_MUL, op2(s, OP_SUB, split, m.mean), inverse);
-    return scale_and_shift(s, ir_reshape(s->p, normal, x->sizes), parameter(s, 1, x, channels),
-                           parameter(s, 2, x, channels));
+    Node *normal = ir_reshape(s->p, normalize(s, split, m.mean, inverse, axes), x->sizes);
+    return narrow(
+        s, scale_and_shift(s, normal, parameter(s, 1, x, channels), parameter(s, 2, x, channels)));
 }
 
 static void update_running(Site *s, int position, Node *batch, double momentum) {
@@ -134,38 +160,43 @@ static void update_running(Site *s, int position, Node *batch, double momentum) 
     site_write(s, position, op2(s, OP_ADD, opk(s, OP_MUL, old, 1 - momentum), fresh));
 }
 
+static Node *training_batch_norm(Site *s, Node *x, Node *weight, Node *bias) {
+    Axes axes = axes_all(x->sizes.rank) & ~2u;
+    Node *count = ir_count(s->p, x, axes);
+    if (ir_numel(s->p, x)->min == 0)
+        UNSUPPORTED(s, "the batch may be empty");
+    Moments m = moments_of(s, x, axes);
+    Node *unbiased = mul(s, m.variance, op2(s, OP_DIV, count, opk(s, OP_SUB, count, 1)));
+    update_running(s, 3, m.mean, arg_real(s, 6, 0.1));
+    update_running(s, 4, unbiased, arg_real(s, 6, 0.1));
+    Node *inverse = inverse_deviation(s, m.variance, arg_real(s, 7, 1e-5));
+    /* The weight is constant along a row, so x's gradient can use the sums that make the weight's
+     * and the bias's. */
+    Node *normal = mul(s, op2(s, OP_SUB, x, m.mean), inverse);
+    Node *operands[] = {scale_and_shift(s, ir_detach(s->p, normal), weight, bias), x, normal,
+                        weight ? mul(s, inverse, weight) : inverse};
+    Attributes with = {.derivative = normalized_gradient, .position = true, .axes = axes};
+    return ir_derived(s->p, with, 4, operands);
+}
+
 /* Marks the overload without the argument `training`. */
 enum { NEVER_TRAINS = 1 };
 
 static Node *batch_norm(Site *s) {
     Node *x = arg_float(s, 0);
     Dims channels = by_channel(s, x);
+    Node *weight = parameter(s, 1, x, channels), *bias = parameter(s, 2, x, channels);
     bool may_train = s->rule->variant != NEVER_TRAINS;
+    if (may_train && arg_bool(s, 5, false))
+        return narrow(s, training_batch_norm(s, x, weight, bias));
     Moments m = {parameter(s, 3, x, channels), parameter(s, 4, x, channels)};
-    if (may_train && arg_bool(s, 5, false)) {
-        Axes axes = axes_all(x->sizes.rank) & ~2u;
-        Node *count = formula_count(s, x, axes);
-        if (ir_numel(s->p, x)->min == 0)
-            UNSUPPORTED(s, "the batch may be empty");
-        m = moments_of(s, x, axes);
-        Node *unbiased =
-            op2(s, OP_MUL, m.variance, op2(s, OP_DIV, count, opk(s, OP_SUB, count, 1)));
-        update_running(s, 3, m.mean, arg_real(s, 6, 0.1));
-        update_running(s, 4, unbiased, arg_real(s, 6, 0.1));
-    } else if (!m.mean || !m.variance) {
+    if (!m.mean || !m.variance)
         INVALID(s, "it needs running statistics unless it trains");
-    }
     Node *inverse = inverse_deviation(s, m.variance, arg_real(s, 6 + may_train, 1e-5));
-    return scale_and_shift(s, op2(s, OP_MUL, op2(s, OP_SUB, x, m.mean), inverse),
-                           parameter(s, 1, x, channels), parameter(s, 2, x, channels));
+    return narrow(s, scale_and_shift(s, mul(s, op2(s, OP_SUB, x, m.mean), inverse), weight, bias));
 }
 
 const Rule norm_rules[] = {
-    {"softmax.int", 3, softmax},
-    {"_softmax", 3, softmax, .variant = TO_FLOAT},
-    {"_safe_softmax", 3, softmax, .variant = SAFE},
-    {"log_softmax.int", 3, softmax, .variant = LOGARITHM},
-    {"_log_softmax", 3, softmax, .variant = LOGARITHM | TO_FLOAT},
     {"layer_norm native_layer_norm", 6, layer_norm},
     {"rms_norm _fused_rms_norm", 4, rms_norm},
     {"native_group_norm", 8, group_norm},

@@ -30,23 +30,15 @@ static void require_elements(Site *s, Reduction r) {
         INVALID(s, "there may be no elements to choose from");
 }
 
-Node *formula_count(const Site *s, const Node *x, Axes axes) {
-    Dims reduced = dims_select(&x->sizes, axes);
-    return cast(s, ir_size(s->p, dims_product(s->p->algebra, &reduced)), x->dtype);
-}
-
-Node *formula_mean(const Site *s, Node *x, Axes axes) {
-    return op2(s, OP_DIV, ir_reduce(s->p, OP_ADD, x, axes), formula_count(s, x, axes));
-}
-
 Node *formula_spread(const Site *s, Node *x, Node *mean, Axes axes) {
     Node *distance = op2(s, OP_SUB, x, mean);
-    return ir_reduce(s->p, OP_ADD, op2(s, OP_MUL, distance, distance), axes);
+    return ir_reduce(s->p, OP_ADD, mul(s, distance, distance), axes);
 }
 
 Node *formula_first_match(const Site *s, Node *x, Node *extreme, Node *positions, Axes axes) {
     Node *matches = op2(s, OP_OR, op2(s, OP_EQ, x, extreme), op2(s, OP_NE, x, x));
-    Node *never = ir_constant(s->p, I64, x->sizes, op_identity(OP_MIN, I64));
+    Node *never =
+        ir_constant(s->p, positions->dtype, x->sizes, op_identity(OP_MIN, positions->dtype));
     return ir_reduce(s->p, OP_MIN, where(s, matches, positions, never), axes);
 }
 
@@ -65,13 +57,20 @@ static Node *mean(Site *s) {
     DType dtype = accumulated_dtype(s, s->rule->variant & WHOLE ? 1 : 3, r.x);
     if (!dtype_is_float(dtype))
         INVALID(s, "it needs a float dtype");
-    return finish(s, r, formula_mean(s, arg_operand(s, 0, dtype), r.axes), dtype);
+    return finish(s, r, ir_mean(s->p, arg_operand(s, 0, dtype), r.axes), dtype);
 }
 
+/* Equal values share the gradient. So do NaNs, where the op reduces a whole tensor. */
 static Node *extreme(Site *s) {
     Reduction r = read_reduction(s, 1, 2);
     require_elements(s, r);
-    return finish(s, r, ir_reduce(s->p, s->rule->op, widen(s, r.x), r.axes), r.x->dtype);
+    Node *x = widen(s, r.x), *best = ir_reduce(s->p, s->rule->op, x, r.axes);
+    if (s->lineage && (s->rule->variant & WHOLE)) {
+        Node *tied = op2(s, OP_OR, op2(s, OP_EQ, x, best), op2(s, OP_NE, x, x));
+        Node *ties = ir_reduce(s->p, OP_ADD, cast(s, tied, x->dtype), r.axes);
+        best = site_slope(s, best, x, op2(s, OP_DIV, cast(s, tied, x->dtype), ties), NULL);
+    }
+    return finish(s, r, best, r.x->dtype);
 }
 
 /* The row-major position within the reduced dimensions. */
@@ -82,16 +81,18 @@ static Node *positions(Site *s, Reduction r) {
     return ir_reshape(s->p, ir_iota(s->p, DIMS(dims_product(s->p->algebra, &sizes)), 0), sizes);
 }
 
+/* The variant of an overload that gives the value too, and then the position. */
+enum { WITH_VALUE = 2 };
+
 static Node *extreme_position(Site *s) {
     Reduction r = read_reduction(s, 1, 2);
     require_elements(s, r);
     Node *x = widen(s, r.x), *best = ir_reduce(s->p, s->rule->op, x, r.axes);
-    return finish(s, r, formula_first_match(s, x, best, positions(s, r), r.axes), I64);
-}
-
-static Node *extreme_and_position(Site *s) {
-    site_yield(s, extreme_position(s));
-    return extreme(s);
+    Node *all = positions(s, r), *first = formula_first_match(s, x, best, all, r.axes);
+    if (s->rule->variant != WITH_VALUE)
+        return finish(s, r, first, I64);
+    site_yield(s, finish(s, r, first, I64));
+    return finish(s, r, site_slope(s, best, x, NULL, op2(s, OP_EQ, all, first)), r.x->dtype);
 }
 
 static Node *any_or_all(Site *s) {
@@ -105,15 +106,21 @@ static Node *any_or_all(Site *s) {
 /* `op` is SQRT for the standard deviation. */
 static Node *variance(Site *s) {
     Reduction r = read_reduction(s, 1, 3);
-    Node *x = arg_float(s, 0), *centre = formula_mean(s, x, r.axes);
-    Node *freedom = opk(s, OP_SUB, formula_count(s, x, r.axes), arg_real(s, 2, 1));
+    Node *x = arg_float(s, 0), *centre = ir_mean(s->p, x, r.axes);
+    Node *freedom = opk(s, OP_SUB, ir_count(s->p, x, r.axes), arg_real(s, 2, 1));
     /* Far from zero the mean's own rounding would count as spread, so it is centred once more. */
     Node *distance = op2(s, OP_SUB, x, centre);
-    Node *spread = x == r.x ? formula_spread(s, distance, formula_mean(s, distance, r.axes), r.axes)
+    Node *spread = x == r.x ? formula_spread(s, distance, ir_mean(s->p, distance, r.axes), r.axes)
                             : formula_spread(s, x, centre, r.axes);
     Node *result = op2(s, OP_DIV, spread, opk(s, OP_MAX, freedom, 0));
+    Node *slope = mul(s, distance, kop(s, OP_DIV, 2, opk(s, OP_MAX, freedom, 0)));
+    result = site_slope(s, result, x, slope, NULL);
+    if (s->rule->op == OP_SQRT) {
+        Node *root = op1(s, OP_SQRT, result);
+        result = site_slope(s, root, result, kop(s, OP_DIV, 0.5, root), opk(s, OP_NE, root, 0));
+    }
     site_yield(s, finish(s, r, centre, r.x->dtype));
-    return finish(s, r, s->rule->op == OP_SQRT ? op1(s, OP_SQRT, result) : result, r.x->dtype);
+    return finish(s, r, result, r.x->dtype);
 }
 
 static Node *log_sum_exp(Site *s) {
@@ -122,26 +129,38 @@ static Node *log_sum_exp(Site *s) {
     Node *x = arg_operand(s, 0, dtype), *top = ir_reduce(s->p, OP_MAX, x, r.axes);
     top = where(s, opk(s, OP_EQ, op1(s, OP_ABS, top), INFINITY), like(s, top, 0), top);
     Node *sum = ir_reduce(s->p, OP_ADD, op1(s, OP_EXP, op2(s, OP_SUB, x, top)), r.axes);
-    return finish(s, r, op2(s, OP_ADD, op1(s, OP_LOG, sum), top), dtype);
+    Node *y = op2(s, OP_ADD, op1(s, OP_LOG, sum), top);
+    return finish(s, r, site_slope(s, y, x, op1(s, OP_EXP, op2(s, OP_SUB, x, y)), NULL), dtype);
+}
+
+/* A norm of 0 has the gradient 0. */
+static Node *power_norm(Site *s, Node *x, double order, Axes axes) {
+    if (order == 2) {
+        Node *y = op1(s, OP_SQRT, ir_reduce(s->p, OP_ADD, mul(s, x, x), axes));
+        return site_slope(s, y, x, op2(s, OP_DIV, x, y), opk(s, OP_NE, y, 0));
+    }
+    Node *size = op1(s, OP_ABS, x);
+    Node *y = opk(s, OP_POW, ir_reduce(s->p, OP_ADD, opk(s, OP_POW, size, order), axes), 1 / order);
+    Node *slope = mul(s, ir_sign(s->p, x), opk(s, OP_POW, op2(s, OP_DIV, size, y), order - 1));
+    return site_slope(s, y, x, slope, opk(s, OP_NE, order < 1 ? x : y, 0));
 }
 
 static Node *vector_norm(Site *s) {
     Reduction r = read_reduction(s, 2, 3);
     DType dtype = arg_dtype(s, 4, r.x->dtype);
     double order = arg_real(s, 1, 2);
-    Node *x = op1(s, OP_ABS, cast(s, arg_float(s, 0), dtype_widened(dtype))), *result;
+    Node *x = cast(s, arg_float(s, 0), dtype_widened(dtype)), *size = op1(s, OP_ABS, x), *result;
     if (isinf(order) || order < 0)
         require_elements(s, r);
+    if (order == 0 && s->lineage)
+        UNSUPPORTED(s, "a count of elements has no gradient");
     if (isinf(order))
-        result = ir_reduce(s->p, order > 0 ? OP_MAX : OP_MIN, x, r.axes);
+        result = ir_reduce(s->p, order > 0 ? OP_MAX : OP_MIN, size, r.axes);
     else if (order == 0 || order == 1)
         result =
-            ir_reduce(s->p, OP_ADD, order ? x : cast(s, opk(s, OP_NE, x, 0), x->dtype), r.axes);
-    else if (order == 2)
-        result = op1(s, OP_SQRT, ir_reduce(s->p, OP_ADD, op2(s, OP_MUL, x, x), r.axes));
+            ir_reduce(s->p, OP_ADD, order ? size : cast(s, opk(s, OP_NE, x, 0), x->dtype), r.axes);
     else
-        result =
-            opk(s, OP_POW, ir_reduce(s->p, OP_ADD, opk(s, OP_POW, x, order), r.axes), 1 / order);
+        result = power_norm(s, x, order, r.axes);
     return finish(s, r, result, dtype);
 }
 
@@ -166,8 +185,8 @@ const Rule reduction_rules[] = {
     {"amin", 3, extreme, OP_MIN},
     {"argmax", 3, extreme_position, OP_MAX},
     {"argmin", 3, extreme_position, OP_MIN},
-    {"max.dim", 3, extreme_and_position, OP_MAX},
-    {"min.dim", 3, extreme_and_position, OP_MIN},
+    {"max.dim", 3, extreme_position, OP_MAX, WITH_VALUE},
+    {"min.dim", 3, extreme_position, OP_MIN, WITH_VALUE},
     {"any any.dim any.dims", 3, any_or_all, OP_MAX},
     {"all all.dim all.dims", 3, any_or_all, OP_MIN},
     {"var.correction var_mean.correction", 4, variance},

@@ -22,14 +22,41 @@ Layout layout_row_major(const Program *p, const Node *node) {
                     ir_int(p, 0)};
 }
 
-static Value *make(Program *p, Storage *storage, Node *node, Layout layout) {
-    Value value = {storage, node, storage->contents, layout};
+static Node *contents_of(Program *p, const Value *value) {
+    History *history = value->history;
+    Node *latest = value->storage->contents;
+    if (history->as_of == latest)
+        return history->contents;
+    history->as_of = latest;
+    if (p->gradients.count && dtype_is_float(latest->dtype))
+        latest = ir_detach(p, latest);
+    if (history->lineage)
+        latest = ir_slope(p, latest, history->contents, NULL, NULL);
+    return history->contents = latest;
+}
+
+static Value *make(Program *p, const Value *of, Node *node, Layout layout) {
+    Value value = {of->storage, of->history, node, contents_of(p, of), layout};
     return arena_copy(p->arena, &value, sizeof value);
 }
 
-Value *value_fresh(Program *p, Node *node, Layout layout) {
-    Storage storage = {node, layout.strides};
-    return make(p, arena_copy(p->arena, &storage, sizeof storage), node, layout);
+Value *value_fresh(Program *p, Node *node, Layout layout, Lineage *lineage) {
+    Value value = {NEW(p->arena, Storage), NEW(p->arena, History)};
+    lineage = dtype_is_float(node->dtype) ? lineage : NULL;
+    *value.storage = (Storage){node, layout.strides};
+    *value.history = (History){node, node, lineage, lineage};
+    return make(p, &value, node, layout);
+}
+
+Value *value_whole(Program *p, Value *of) {
+    Node *all = contents_of(p, of);
+    return make(p, of, all, (Layout){all->dtype, all->sizes, of->storage->strides, ir_int(p, 0)});
+}
+
+Value *value_detached(Program *p, const Value *of) {
+    Value *value = arena_copy(p->arena, of, sizeof *of);
+    value->history = NEW(p->arena, History);
+    return value;
 }
 
 Value *value_view(Program *p, Value *of, Node *node, Layout layout) {
@@ -37,18 +64,18 @@ Value *value_view(Program *p, Value *of, Node *node, Layout layout) {
     for (const Node *link = node; link != source; link = link->operands[0])
         if (ir_class(link) != CLASS_VIEW)
             return NULL;
-    return make(p, of->storage, node, layout);
+    return make(p, of, node, layout);
 }
 
 Value *value_strided(Program *p, Value *of, Layout layout) {
     const Layout *old = &of->layout;
     Storage *storage = of->storage;
-    Node *all = storage->contents;
+    Node *all = contents_of(p, of);
     if (layout.dtype != all->dtype)
         arena_fail(p->arena, ERROR_UNSUPPORTED, "it views a storage as another dtype");
     if (dims_equal(&layout.sizes, &old->sizes) && layout.offset == old->offset &&
         dims_same_layout(&layout.sizes, &layout.strides, &old->strides))
-        return make(p, storage, value_read(p, of), layout);
+        return make(p, of, value_read(p, of), layout);
 
     const Expr *count = ir_numel(p, all);
     const Expr *end =
@@ -59,24 +86,26 @@ Value *value_strided(Program *p, Value *of, Layout layout) {
     Node *flat =
         ir_reshape(p, ir_permute(p, all, order_of(&all->sizes, &storage->strides)), DIMS(count));
     Map map = {DIMS(layout.offset), layout.strides};
-    return make(p, storage, ir_view(p, flat, layout.sizes, map), layout);
+    return make(p, of, ir_view(p, flat, layout.sizes, map), layout);
 }
 
 Node *value_read(Program *p, Value *value) {
-    if (value->root == value->storage->contents)
+    Node *root = contents_of(p, value), *node = root;
+    if (value->root == root)
         return value->node;
     Nodes chain = {0};
     for (Node *link = value->node; link != value->root; link = link->operands[0])
         PUSH(p->arena, chain, link);
-    Node *node = value->storage->contents;
     for (size_t i = chain.count; i-- > 0;)
         node = ir_review(p, chain.at[i], node);
-    value->root = value->storage->contents;
+    value->root = root;
     return value->node = node;
 }
 
-void value_write(Program *p, Value *value, Node *node) {
+void value_write(Program *p, Write write) {
+    Value *value = write.target;
     Storage *storage = value->storage;
+    Node *node = write.node;
     for (int d = 0; d < storage->strides.rank; d++)
         if (expr_is(storage->strides.at[d], 0) && storage->contents->sizes.at[d]->max > 1 &&
             !expr_is(ir_numel(p, storage->contents), 0))
@@ -87,4 +116,8 @@ void value_write(Program *p, Value *value, Node *node) {
                                       : ir_update(p, source, node, *link->with.map);
     }
     storage->contents = node;
+    if (write.recorded) {
+        value->history->contents = value->history->as_of = node;
+        value->history->lineage = dtype_is_float(node->dtype) ? write.lineage : NULL;
+    }
 }

@@ -8,14 +8,19 @@ static Node *keep_if_live(Program *p, Node *node, void *live) {
 
 void dead_code(Program *p) {
     bool *live = NEW_ARRAY(p->arena, bool, p->nodes.count);
-    EACH (output, p->outputs)
-        if (output->node)
-            live[output->node->id] = true;
+    ir_mark_roots(p, live);
+    EACH (output, p->outputs) {
+        if (output->primal)
+            live[output->primal->id] = true;
+        if (output->tangent)
+            live[output->tangent->id] = true;
+    }
+    EACH (gradient, p->gradients)
+        if (gradient->node)
+            live[gradient->node->id] = true;
     for (size_t i = p->nodes.count; i-- > 0;) {
         const Node *node = p->nodes.at[i];
-        /* An opaque step delivers all its results, wanted or not. */
-        live[i] = live[i] || ir_has_effect(node) || node->op == OP_RESULT ||
-                  !job_applies(p->job, PASS_DEAD_CODE);
+        live[i] = live[i] || !job_applies(p->job, PASS_DEAD_CODE);
         for (int k = 0; live[i] && k < node->count; k++)
             live[node->operands[k]->id] = true;
     }

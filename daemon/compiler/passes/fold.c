@@ -127,8 +127,7 @@ static Node *fold_view(Program *p, const Node *node) {
 
 static Node *simplify(Program *p, const Node *node) {
     OpClass class = ir_class(node);
-    if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE ||
-        node->op == OP_OPAQUE)
+    if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE || !node->dtype)
         return NULL;
     if (expr_is(ir_numel(p, node), 0))
         return ir_like(p, node, 0);

@@ -35,10 +35,12 @@ void place_operands(Program *p) {
     ir_rewrite(p, place_node, NULL);
 }
 
-/* An output takes over a whole buffer that nobody else will be given. */
+/* An output takes over a whole buffer that no other output will be given, and likewise what is
+ * saved. */
 static bool can_hand_over(Program *p, const Node *copy, const Place *place, Table *handed) {
     const Node *base = place->base;
-    void **slot = table_slot(p->arena, handed, &place->base, sizeof(Node *));
+    const uintptr_t key[] = {(uintptr_t)base, copy->with.purpose};
+    void **slot = table_slot(p->arena, handed, key, sizeof key);
     if (*slot || base->op == OP_INPUT || !expr_is(place->offset, 0) ||
         dims_span(p->algebra, &base->sizes, &base->strides) !=
             dims_span(p->algebra, &copy->sizes, &copy->strides))
@@ -54,7 +56,7 @@ static Node *elide(Program *p, Node *node, void *handed) {
     if (!place->base || !dims_same_layout(&node->sizes, &node->strides, &place->strides) ||
         !expr_is_multiple(place->offset, ALIGNMENT / dtype_info(node->dtype)->bytes))
         return node;
-    if (node->with.purpose == COPY_OUTPUT && !can_hand_over(p, node, place, handed))
+    if (node->with.purpose != COPY_LAYOUT && !can_hand_over(p, node, place, handed))
         return node;
     if (!job_applies(p->job, PASS_ELIDE_COPIES))
         return node;

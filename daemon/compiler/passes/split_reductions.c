@@ -15,9 +15,10 @@ enum {
     BLOCKS_PER_PROCESSOR = 4,
 };
 
-static int64_t count_pieces(const Program *p, const Node *node, int64_t length) {
-    bool by_row = reduces_rows(node);
-    int64_t results = expr_hint(ir_numel(p, node));
+static int64_t count_pieces(const Program *p, const Node *x, Axes axes, int64_t length) {
+    bool by_row = runs_along_rows(x, axes);
+    Dims kept = dims_select(&x->sizes, ~axes);
+    int64_t results = expr_hint(dims_product(p->algebra, &kept));
     int64_t blocks = by_row ? results : results / COLUMNS_PER_BLOCK + 1;
     if (results < 1 || length <= (by_row ? LONGEST_WHOLE_ROW : LONGEST_WHOLE_COLUMN))
         return 1;
@@ -38,25 +39,24 @@ static const Expr *piece_length(const Expr *length, int64_t *pieces) {
     return expr_times(expr_ceil_div(length, unit), MAX_LANES);
 }
 
-static Node *split(Program *p, Node *node, void *context) {
-    (void)context;
-    if (node->op != OP_REDUCE)
-        return node;
-    Node *x = node->operands[0];
-    Dims reduced = dims_select(&x->sizes, node->with.axes);
+bool cut_rows(Program *p, Node *x, Axes axes, const Number *fill, Cut *result) {
+    Dims reduced = dims_select(&x->sizes, axes);
     const Expr *length = dims_product(p->algebra, &reduced);
-    int64_t pieces = count_pieces(p, node, expr_hint(length));
-    if (pieces < 2 || x->sizes.rank + 2 > MAX_DIMS || !job_applies(p->job, PASS_SPLIT))
-        return node;
+    int64_t pieces = count_pieces(p, x, axes, expr_hint(length));
+    if (pieces < 2 || x->sizes.rank + 2 > MAX_DIMS)
+        return false;
+    const Expr *each = piece_length(length, &pieces);
+    if ((!fill && expr_times(each, pieces) != length) || !job_applies(p->job, PASS_SPLIT))
+        return false;
 
     /* The reduced dimensions become one, where the innermost of them lies in memory. */
     Order memory = ir_order(x), order = order_row_major(), back = order;
     int rank = x->sizes.rank, innermost = rank - 1, filled = 0;
-    while (!axes_have(node->with.axes, memory.at[innermost]))
+    while (!axes_have(axes, memory.at[innermost]))
         innermost--;
     for (int group = 0; group < 3; group++)
         for (int i = 0; i < rank; i++)
-            if (group == (axes_have(node->with.axes, memory.at[i]) ? 1 : i < innermost ? 0 : 2))
+            if (group == (axes_have(axes, memory.at[i]) ? 1 : i < innermost ? 0 : 2))
                 order.at[filled++] = memory.at[i];
     for (int i = 0; i < rank; i++)
         back.at[order.at[i]] = i;
@@ -64,21 +64,36 @@ static Node *split(Program *p, Node *node, void *context) {
     int dim = innermost + 1 - reduced.rank;
     Axes merged = axes_all(reduced.rank) << dim;
     Dims kept = dims_select(&x->sizes, ~merged), flat = kept, padded = kept, cut = kept;
-    Dims result = x->sizes;
+    *result = (Cut){.dim = dim, x->sizes, back};
     for (int d = dim; d <= innermost; d++)
-        result.at[d] = ir_int(p, 1);
+        result->result.at[d] = ir_int(p, 1);
 
-    const Expr *each = piece_length(length, &pieces);
     dims_insert(&flat, dim, length);
     dims_insert(&padded, dim, expr_times(each, pieces));
     dims_insert(&cut, dim, each);
     dims_insert(&cut, dim, ir_int(p, pieces));
+    x = ir_reshape(p, x, flat);
+    if (!dims_equal(&flat, &padded))
+        x = ir_pad(p, x, padded, dims_filled(flat.rank, ir_int(p, 0)), *fill);
+    result->node = ir_reshape(p, x, cut);
+    return true;
+}
+
+Node *cut_restore(Program *p, const Cut *cut, Node *result) {
+    return ir_permute(p, ir_reshape(p, result, cut->result), cut->back);
+}
+
+static Node *split(Program *p, Node *node, void *context) {
+    (void)context;
+    if (node->op != OP_REDUCE)
+        return node;
     Op combiner = node->with.combiner;
-    x = ir_pad(p, ir_reshape(p, x, flat), padded, dims_filled(flat.rank, ir_int(p, 0)),
-               op_identity(combiner, x->dtype));
-    x = ir_reduce(p, combiner, ir_reshape(p, x, cut), 2u << dim);
-    x = ir_reduce(p, combiner, x, 1u << dim);
-    return ir_permute(p, ir_reshape(p, x, result), back);
+    Number identity = op_identity(combiner, node->dtype);
+    Cut cut;
+    if (!cut_rows(p, node->operands[0], node->with.axes, &identity, &cut))
+        return node;
+    Node *pieces = ir_reduce(p, combiner, cut.node, 2u << cut.dim);
+    return cut_restore(p, &cut, ir_reduce(p, combiner, pieces, 1u << cut.dim));
 }
 
 void split_reductions(Program *p) {

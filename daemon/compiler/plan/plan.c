@@ -2,122 +2,79 @@
 
 #include <string.h>
 
-#include "common/size.h"
-#include "daemon/compiler/lower/value.h"
+#include "daemon/compiler/plan/sizes.h"
 
 typedef struct {
     const Fusion *f;
     Program *p;
     Arena *arena;
-    Artifact *artifact;
+    Assembly *assembly;
     Plan *plan;
+    SizeTable *sizes;
+    Batches batches;
     Buffer **buffer_of; /* by node id */
-    Buffers buffers;
-    LIST(const char *) sources;
-    Table sizes, kernel_numbers, narrow;
+    Nodes *results;     /* by a step's id */
+    Buffers inputs, buffers;
+    Table narrow;
 } Planner;
-
-/* Sizes */
-
-static Size size_of(Planner *n, const Expr *e);
-
-static Size operation(Planner *n, Gcd__SizeExpr__Op op, int64_t a, int64_t b) {
-    const int64_t key[] = {op, a, b};
-    Size **known = (Size **)table_slot(n->arena, &n->sizes, key, sizeof key);
-    if (!*known) {
-        Size size = size_append(n->arena, &n->plan->exprs, &n->plan->n_exprs, op, a, b);
-        *known = arena_copy(n->arena, &size, sizeof size);
-    }
-    return **known;
-}
-
-static Size size_of_atom(Planner *n, const Atom *atom) {
-    static const Gcd__SizeExpr__Op ops[] = {[ATOM_DIV] = GCD__SIZE_EXPR__OP__FLOOR_DIV,
-                                            [ATOM_MOD] = GCD__SIZE_EXPR__OP__MOD,
-                                            [ATOM_MIN] = GCD__SIZE_EXPR__OP__MIN,
-                                            [ATOM_MAX] = GCD__SIZE_EXPR__OP__MAX};
-    if (atom->kind == ATOM_SYMBOL)
-        return operation(n, GCD__SIZE_EXPR__OP__SYMBOL, atom->symbol, 0);
-    Size a = size_of(n, atom->a);
-    return operation(n, ops[atom->kind], a, size_of(n, atom->b));
-}
-
-static Size size_of(Planner *n, const Expr *e) {
-    Size sum = 0;
-    for (int i = 0; i < e->count; i++) {
-        int64_t factor = e->terms[i].factor;
-        Size term = factor >= 0 ? factor : operation(n, GCD__SIZE_EXPR__OP__CONSTANT, factor, 0);
-        for (int k = 0; k < e->terms[i].product->degree; k++) {
-            Size atom = size_of_atom(n, e->terms[i].product->atoms[k]);
-            term = term == 1 ? atom : operation(n, GCD__SIZE_EXPR__OP__MUL, term, atom);
-        }
-        sum = i ? operation(n, GCD__SIZE_EXPR__OP__ADD, sum, term) : term;
-    }
-    return sum;
-}
 
 /* Buffers */
 
-static uint32_t number_of_node(const Planner *n, const Node *node) {
-    bool is_input = node->op == OP_INPUT || node->op == OP_WRITE;
-    return (uint32_t)(is_input ? node->with.position : n->buffer_of[node->id]->number);
+static Buffer *buffer_of(const Planner *n, const Node *node) {
+    if (node->op == OP_INPUT || node->op == OP_WRITE)
+        return n->inputs.at[node->with.position];
+    if (node->op == OP_MUTATED || node->op == OP_SCATTER)
+        return buffer_of(n, node->operands[node->op == OP_MUTATED]);
+    return n->buffer_of[node->id];
 }
 
-static View *make_view(Planner *n, uint32_t buffer, DType dtype, const Dims *sizes,
-                       const Dims *strides, const Expr *offset) {
+static View *make_view(Planner *n, const Buffer *buffer, Type *type) {
     View *view = MESSAGE(n->arena, view);
-    Type *type = view->type = MESSAGE(n->arena, type);
-    view->buffer = buffer;
-    type->dtype = (Gcd__DType)dtype;
-    type->offset = size_of(n, offset);
-    for (int d = 0; d < sizes->rank; d++) {
-        ADD(n->arena, type, sizes, size_of(n, sizes->at[d]));
-        ADD(n->arena, type, strides, size_of(n, strides->at[d]));
-    }
+    view->buffer = (uint32_t)buffer->number;
+    view->type = type;
     return view;
 }
 
 static View *view_of(Planner *n, const Node *node) {
     const Place *place = &node->place;
-    return make_view(n, number_of_node(n, place->base), node->dtype, &node->sizes, &place->strides,
-                     place->offset);
+    return make_view(
+        n, buffer_of(n, place->base),
+        size_type_of(n->sizes, node->dtype, &node->sizes, &place->strides, place->offset));
 }
 
 static void add_buffer(Planner *n, const Node *node, int position) {
     Buffer *buffer = n->buffer_of[node->id] = NEW(n->arena, Buffer);
-    *buffer =
-        (Buffer){node->dtype, dims_span(n->p->algebra, &node->sizes, &node->strides), position,
-                 position, .given = node->op == OP_RESULT || node->op == OP_LIBRARY};
+    *buffer = (Buffer){node->dtype, dims_span(n->p->algebra, &node->sizes, &node->strides),
+                       position, position, .given = node->op == OP_RESULT};
     PUSH(n->arena, n->buffers, buffer);
 }
 
-static Buffer *buffer_of(const Planner *n, const Node *node) {
-    return n->buffer_of[(node->op == OP_MUTATED ? node->operands[1] : node)->id];
+static void extend_lives(Planner *n, const Node *member, int position) {
+    const NodeFacts *facts = &n->f->of[member->id];
+    EACH (result, n->results[member->id])
+        add_buffer(n, result, position);
+    if (member->op == OP_MATMUL || (facts->escapes && !buffer_of(n, member)))
+        add_buffer(n, member, position);
+    EACH (read, facts->reads) {
+        Buffer *buffer = buffer_of(n, read);
+        if (buffer) {
+            buffer->last = position;
+            buffer->seen_by_client |= member->op == OP_OPAQUE;
+        }
+    }
 }
 
 static void find_lives(Planner *n) {
-    EACH (group, n->f->groups) {
-        EACH (member, group->members) {
-            if (member->op == OP_OPAQUE)
-                EACH (result, member->with.opaque->results)
-                    add_buffer(n, result, group->position);
-            else if (member->op != OP_WRITE &&
-                     (n->f->of[member->id].escapes || !group_is_kernel(group)))
-                add_buffer(n, member, group->position);
-            EACH (read, n->f->of[member->id].reads) {
-                Buffer *buffer = n->buffer_of[read->id] = buffer_of(n, read);
-                if (buffer) {
-                    buffer->last = group->position;
-                    buffer->seen_by_client |= member->op == OP_OPAQUE;
-                }
-            }
-        }
-    }
-    EACH (output, n->p->outputs) {
-        const Node *base = output->node ? output->node->place.base : NULL;
-        if (base)
-            (n->buffer_of[base->id] = buffer_of(n, base))->returned = true;
-    }
+    EACH (node, n->p->nodes)
+        if (node->op == OP_RESULT)
+            PUSH(n->arena, n->results[node->operands[0]->id], node);
+    EACH (batch, n->batches)
+        EACH (group, batch->groups)
+            EACH (member, group->members)
+                extend_lives(n, member, batch->position);
+    EACH (output, n->p->outputs)
+        if (output->node)
+            buffer_of(n, output->node->place.base)->returned = true;
 }
 
 static void number_buffers(Planner *n) {
@@ -127,52 +84,63 @@ static void number_buffers(Planner *n) {
             continue;
         Gcd__Buffer *message = MESSAGE(n->arena, buffer);
         message->dtype = (Gcd__DType)buffer->dtype;
-        message->elements = size_of(n, buffer->elements);
+        message->elements = size_of(n->sizes, buffer->elements);
         ADD(n->arena, n->plan, buffers, message);
     }
 }
 
 /* Steps */
 
-static Step *add_step(Planner *n, const Group *group, Gcd__Step__KindCase kind) {
+static Step *add_step(Planner *n, const Batch *batch, Gcd__Step__KindCase kind) {
     Step *step = MESSAGE(n->arena, step);
-    step->call = (uint32_t)group->members.at[0]->call;
+    step->call = (uint32_t)batch->groups.at[0]->members.at[0]->call;
     step->kind_case = kind;
     ADD(n->arena, n->plan, steps, step);
     return step;
 }
 
-static uint32_t kernel_number(Planner *n, const Kernel *kernel) {
-    void **known = table_slot(n->arena, &n->kernel_numbers, kernel->source, strlen(kernel->source));
+static uint32_t kernel_number(Planner *n, const Kernel *kernel, int capacity) {
+    Assembly *a = n->assembly;
+    const char *source = kernel_source(n->arena, kernel, capacity);
+    const size_t **known =
+        (const size_t **)table_slot(n->arena, &a->numbers, source, strlen(source));
     if (!*known) {
-        *known = arena_copy(n->arena, &n->sources.count, sizeof n->sources.count);
-        PUSH(n->arena, n->sources, kernel->source);
-        ADD(n->arena, n->artifact, kernels, (char *)kernel->name);
+        *known = arena_copy(n->arena, &a->sources.count, sizeof a->sources.count);
+        PUSH(n->arena, a->sources, source);
+        ADD(n->arena, a->artifact, kernels, (char *)kernel->name);
     }
-    return (uint32_t) * (const size_t *)*known;
+    return (uint32_t)(*known)[0];
 }
 
-static Gcd__Launch *make_launch(Planner *n, const Kernel *kernel) {
-    Gcd__Launch *launch = MESSAGE(n->arena, launch);
-    launch->kernel = kernel_number(n, kernel);
-    launch->blocks = size_of(n, kernel->blocks);
-    launch->threads = (uint32_t)kernel->threads;
+static Gcd__Part *make_part(Planner *n, const Kernel *kernel) {
+    Gcd__Part *part = MESSAGE(n->arena, part);
+    part->blocks = size_of(n->sizes, kernel->blocks);
     EACH (buffer, kernel->buffers) {
-        uint32_t number = number_of_node(n, buffer->node);
-        ADD(n->arena, launch, buffers, number);
+        uint32_t number = (uint32_t)buffer_of(n, buffer->node)->number;
+        ADD(n->arena, part, buffers, number);
         if (number < n->plan->n_inputs) {
             n->plan->inputs[number]->aligned |= buffer->packed;
             n->plan->inputs[number]->mutated |= buffer->written;
         }
     }
-    EACH (symbol, kernel->symbols)
-        ADD(n->arena, launch, symbols, (uint32_t)symbol->symbol);
+    EACH (integer, kernel->integers)
+        ADD(n->arena, part, integers, size_of(n->sizes, integer));
     EACH (extent, kernel->narrow) {
         void **seen = table_slot(n->arena, &n->narrow, &extent, sizeof(const Expr *));
         if (!*seen)
-            ADD(n->arena, n->plan, narrow_extents, size_of(n, extent));
+            ADD(n->arena, n->plan, narrow_extents, size_of(n->sizes, extent));
         *seen = n;
     }
+    return part;
+}
+
+static Gcd__Launch *make_launch(Planner *n, const Batch *batch) {
+    Gcd__Launch *launch = MESSAGE(n->arena, launch);
+    launch->capacity = (uint32_t)batch_capacity(batch);
+    launch->kernel = kernel_number(n, batch->kernels.at[0], (int)launch->capacity);
+    launch->threads = (uint32_t)batch->kernels.at[0]->threads;
+    EACH (kernel, batch->kernels)
+        ADD(n->arena, launch, parts, make_part(n, kernel));
     return launch;
 }
 
@@ -188,10 +156,15 @@ static Gcd__Matmul *make_matmul(Planner *n, const Node *node) {
 }
 
 static Gcd__Library *make_library(Planner *n, const Node *node) {
-    Gcd__Library *library = node->with.library;
+    Gcd__Library *library = arena_copy(n->arena, node->with.library, sizeof *library);
     for (int i = 0; i < node->count; i++)
         ADD(n->arena, library, operands, view_of(n, node->operands[i]));
-    ADD(n->arena, library, results, view_of(n, node));
+    EACH (result, n->results[node->id]) {
+        ADD(n->arena, library, results, view_of(n, result));
+        if (library->wanted >> result->with.position)
+            JOB_BUG(n->p->job, "the results of %%%d are out of order", node->id);
+        library->wanted |= 1u << result->with.position;
+    }
     return library;
 }
 
@@ -203,92 +176,120 @@ static Gcd__Opaque *make_opaque(Planner *n, const Node *node) {
     for (int i = 0; i < node->count; i++)
         ADD(n->arena, opaque, operands, view_of(n, node->operands[i]));
     EACH (scalar, call->scalars)
-        ADD(n->arena, opaque, scalars, size_of(n, scalar));
-    EACH (result, call->results)
+        ADD(n->arena, opaque, scalars, size_of(n->sizes, scalar));
+    EACH (result, n->results[node->id])
         ADD(n->arena, opaque, results, view_of(n, result));
     return opaque;
 }
 
-static void add_work(Planner *n, const Group *group) {
-    const Node *node = group->members.at[0];
-    const Kernel *kernel = group_is_kernel(group) ? emit_kernel(n->f, group) : NULL;
-    if (kernel)
-        add_step(n, group, GCD__STEP__KIND_LAUNCH)->launch = make_launch(n, kernel);
+static void add_work(Planner *n, const Batch *batch) {
+    const Node *node = batch->groups.at[0]->members.at[0];
+    if (batch->kernels.count)
+        add_step(n, batch, GCD__STEP__KIND_LAUNCH)->launch = make_launch(n, batch);
     else if (node->op == OP_MATMUL)
-        add_step(n, group, GCD__STEP__KIND_MATMUL)->matmul = make_matmul(n, node);
+        add_step(n, batch, GCD__STEP__KIND_MATMUL)->matmul = make_matmul(n, node);
     else if (node->op == OP_LIBRARY)
-        add_step(n, group, GCD__STEP__KIND_LIBRARY)->library = make_library(n, node);
+        add_step(n, batch, GCD__STEP__KIND_LIBRARY)->library = make_library(n, node);
     else if (node->op == OP_OPAQUE)
-        add_step(n, group, GCD__STEP__KIND_OPAQUE)->opaque = make_opaque(n, node);
+        add_step(n, batch, GCD__STEP__KIND_OPAQUE)->opaque = make_opaque(n, node);
 }
 
 static void add_steps(Planner *n) {
-    Buffers *born = NEW_ARRAY(n->arena, Buffers, n->f->groups.count);
-    Buffers *dying = NEW_ARRAY(n->arena, Buffers, n->f->groups.count);
+    Buffers *born = NEW_ARRAY(n->arena, Buffers, n->batches.count + 1);
+    Buffers *dying = NEW_ARRAY(n->arena, Buffers, n->batches.count + 1);
+    EACH (buffer, n->inputs)
+        if (n->p->is_backward && !n->p->inputs.at[buffer_at]->scalar)
+            PUSH(n->arena, dying[buffer->last], buffer);
     EACH (buffer, n->buffers) {
         if (!buffer->given && !buffer->ancestor)
             PUSH(n->arena, born[buffer->first], buffer);
         if (!buffer->returned && !buffer->heir)
             PUSH(n->arena, dying[buffer->last], buffer);
     }
-    EACH (group, n->f->groups) {
-        EACH (buffer, born[group->position])
-            add_step(n, group, GCD__STEP__KIND_ALLOCATE)->allocate = (uint32_t)buffer->number;
-        add_work(n, group);
-        EACH (buffer, dying[group->position])
-            add_step(n, group, GCD__STEP__KIND_FREE)->free = (uint32_t)buffer->number;
+    EACH (batch, n->batches) {
+        EACH (buffer, born[batch->position])
+            add_step(n, batch, GCD__STEP__KIND_ALLOCATE)->allocate = (uint32_t)buffer->number;
+        add_work(n, batch);
+        EACH (buffer, dying[batch->position])
+            add_step(n, batch, GCD__STEP__KIND_FREE)->free = (uint32_t)buffer->number;
     }
 }
 
 /* The calling convention */
 
-static void add_input(Planner *n, const Input *given) {
+static void add_input(Planner *n, const Import *import) {
     Gcd__Parameter *parameter = MESSAGE(n->arena, parameter);
-    Input *input = parameter->input = arena_copy(n->arena, given, sizeof *given);
-    if (given->kind_case == GCD__INPUT__KIND_TENSOR) {
-        Layout layout = layout_of_type(n->p, given->tensor);
-        input->tensor =
-            make_view(n, 0, layout.dtype, &layout.sizes, &layout.strides, layout.offset)->type;
-    } else {
-        input->scalar = size_of(n, ir_size_of(n->p, given->scalar));
+    Input *input = parameter->input =
+        import->dtype || import->scalar ? MESSAGE(n->arena, input) : NULL;
+    if (import->dtype) {
+        input->kind_case = GCD__INPUT__KIND_TENSOR;
+        input->tensor = size_type_of(n->sizes, import->dtype, &import->sizes, &import->strides,
+                                     ir_int(n->p, 0));
+    } else if (import->scalar) {
+        input->kind_case = GCD__INPUT__KIND_SCALAR;
+        input->scalar = size_of(n->sizes, import->scalar);
     }
+    Buffer buffer = {import->dtype, dims_span(n->p->algebra, &import->sizes, &import->strides),
+                     .given = true, .number = (int)n->inputs.count};
+    PUSH(n->arena, n->inputs, arena_copy(n->arena, &buffer, sizeof buffer));
     ADD(n->arena, n->plan, inputs, parameter);
     ADD(n->arena, n->plan, buffers, MESSAGE(n->arena, buffer));
 }
 
 static void add_output(Planner *n, const Export *export) {
-    Gcd__Output *output = MESSAGE(n->arena, output);
-    output->kind = export->kind;
-    output->origin = (uint32_t) export->base;
-    if (export->scalar)
-        output->scalar = size_of(n, export->scalar);
-    else
-        output->view = make_view(
-            n, export->node ? number_of_node(n, export->node->place.base) : output->origin,
-            export->dtype, &export->sizes, &export->strides, export->offset);
+    Output *output = MESSAGE(n->arena, output);
     ADD(n->arena, n->plan, outputs, output);
+    n->assembly->artifact->saved += export->is_saved;
+    output->kind = export->kind;
+    output->requires_grad = export->requires_grad;
+    if (export->scalar)
+        output->scalar = size_of(n->sizes, export->scalar);
+    if (export->scalar || export->kind == GCD__OUTPUT__KIND__NONE)
+        return;
+    Buffer *buffer =
+        export->node ? buffer_of(n, export->node->place.base) : n->inputs.at[export->base];
+    output->view = make_view(
+        n, buffer,
+        size_type_of(n->sizes, export->dtype, &export->sizes, &export->strides, export->offset));
+    if (export->replaces_base) {
+        output->fate_case = GCD__OUTPUT__FATE_COPIED_TO;
+        output->copied_to = (uint32_t) export->base;
+        n->plan->inputs[export->base]->mutated = true;
+    }
+    if (export->kind != GCD__OUTPUT__KIND__FRESH) {
+        output->origin = (uint32_t) export->base;
+    } else if (output->view->buffer < n->plan->n_inputs) {
+        output->kind = GCD__OUTPUT__KIND__INPUT;
+        output->origin = output->view->buffer;
+    } else if (buffer->output) {
+        output->kind = GCD__OUTPUT__KIND__VIEW_OF_OUTPUT;
+        output->origin = (uint32_t)buffer->output - 1;
+    } else {
+        buffer->output = (int)n->plan->n_outputs;
+    }
 }
 
-Artifact *plan_artifact(const Fusion *f, const char ***sources) {
+Plan *plan_program(const Fusion *f, Assembly *assembly) {
     Program *p = f->p;
-    const Graph *graph = p->job->graph;
+    SizeTable sizes = {p->arena, MESSAGE(p->arena, plan)};
     Planner n = {f,
                  p,
                  p->arena,
-                 MESSAGE(p->arena, artifact),
-                 MESSAGE(p->arena, plan),
-                 .buffer_of = NEW_ARRAY(p->arena, Buffer *, p->nodes.count)};
-    n.artifact->forward = n.plan;
-    n.plan->symbols = graph->symbols;
-    n.plan->n_symbols = graph->n_symbols;
-    for (size_t i = 0; i < graph->n_inputs; i++)
-        add_input(&n, graph->inputs[i]);
+                 assembly,
+                 sizes.plan,
+                 &sizes,
+                 batch_kernels(f),
+                 NEW_ARRAY(p->arena, Buffer *, p->nodes.count),
+                 NEW_ARRAY(p->arena, Nodes, p->nodes.count)};
+    n.plan->symbols = p->job->graph->symbols;
+    n.plan->n_symbols = p->job->graph->n_symbols;
+    EACH (import, p->inputs)
+        add_input(&n, import);
     find_lives(&n);
-    reuse_buffers(p->job, n.buffers, f->groups.count);
+    reuse_buffers(p->job, n.buffers, p->is_backward ? n.inputs : (Buffers){0}, n.batches.count);
     number_buffers(&n);
     add_steps(&n);
     EACH (output, p->outputs)
         add_output(&n, output);
-    *sources = n.sources.at;
-    return n.artifact;
+    return n.plan;
 }

@@ -3,6 +3,20 @@
 
 #include "daemon/compiler/emit/emit.h"
 
+/* One step's work: a launch with a part for each group, or a single group that is no kernel. */
+typedef struct {
+    int position;
+    Groups groups;
+    LIST(Kernel *) kernels;
+} Batch;
+
+typedef LIST(Batch *) Batches;
+
+/* Emits the kernels, and gives each group its batch's position. */
+Batches batch_kernels(const Fusion *f);
+/* Of the launch's table; 0 if it needs none. */
+int batch_capacity(const Batch *batch);
+
 typedef struct Buffer Buffer;
 struct Buffer {
     DType dtype;
@@ -13,12 +27,20 @@ struct Buffer {
     bool seen_by_client;     /* an opaque step may have kept it */
     Buffer *heir, *ancestor; /* the buffers that have its memory after and before it */
     int number;
+    int output; /* the first that lies in it, plus 1 */
 };
 
 typedef LIST(Buffer *) Buffers;
 
-/* Chains buffers of one size whose lives do not overlap. `buffers` is in order of `first`. */
-void reuse_buffers(Job *job, Buffers buffers, size_t steps);
+/* Chains buffers of one size whose lives do not overlap. `buffers` is in order of `first`. The
+ * inputs that the plan frees count towards its peak, and are never reused. */
+void reuse_buffers(Job *job, Buffers buffers, Buffers freed_inputs, size_t steps);
 
-/* `sources` gets one for each of the artifact's kernels. */
-Artifact *plan_artifact(const Fusion *f, const char ***sources);
+/* An artifact in the making. Its plans share their kernels. */
+typedef struct {
+    Artifact *artifact;
+    LIST(const char *) sources; /* one for each of its kernels */
+    Table numbers;              /* of the sources */
+} Assembly;
+
+Plan *plan_program(const Fusion *f, Assembly *assembly);

@@ -15,9 +15,13 @@ static bool fits_under(const double *live, const Buffer *dead, const Buffer *fre
     return true;
 }
 
-void reuse_buffers(Job *job, Buffers buffers, size_t steps) {
-    double *live = NEW_ARRAY(job->arena, double, steps + 1), peak = 0;
+void reuse_buffers(Job *job, Buffers buffers, Buffers freed_inputs, size_t steps) {
+    double *live = NEW_ARRAY(job->arena, double, steps + 2), peak = 0;
     Buffers *dying = NEW_ARRAY(job->arena, Buffers, steps);
+    EACH (input, freed_inputs) {
+        live[0] += bytes_of(input);
+        live[input->last + 1] -= bytes_of(input);
+    }
     EACH (buffer, buffers) {
         live[buffer->first] += bytes_of(buffer);
         live[buffer->returned ? steps : (size_t)buffer->last + 1] -= bytes_of(buffer);

@@ -80,7 +80,7 @@ Schedule schedule_choose(const Fusion *f, const Group *group, bool vectorize) {
              : reduces_rows(anchor)  ? SCHEDULE_ROW
                                      : SCHEDULE_COLUMN;
     const Expr **extent = s.kind == SCHEDULE_ROW ? &s.steps : &s.rows;
-    if (vectorize && s.kind != SCHEDULE_SCAN)
+    if (vectorize && s.kind != SCHEDULE_SCAN && group->members.at[0]->op != OP_SCATTER)
         s.lanes = count_lanes(f, group, *extent);
     *extent = expr_over(*extent, s.lanes);
 
@@ -92,7 +92,7 @@ Schedule schedule_choose(const Fusion *f, const Group *group, bool vectorize) {
         s.along = WARP;
         s.across = ROW_THREADS / WARP;
     } else {
-        s.across = power_of_two(expr_hint(s.rows), WARP, POINTWISE_THREADS);
+        s.across = POINTWISE_THREADS;
     }
     return s;
 }

@@ -1,7 +1,11 @@
-"""Every use of PyTorch's private API. A new release of PyTorch should need changes only here."""
+"""Every use of PyTorch's private API. A new release of PyTorch should need changes only here.
 
+AOTAutograd's modules are slow to import and the direct route needs none, so they are in `aot`.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,9 +13,9 @@ from typing import Any
 import sympy
 import torch
 from torch._C import DispatchKey
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -96,6 +100,8 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 HARMLESS_CALLS = (torch._C._log_api_usage_once, torch._check, torch._assert)
 
+CHECKPOINT = tag_activation_checkpoint
+
 
 # Recording
 
@@ -126,28 +132,34 @@ def recording(fake_mode: FakeTensorMode) -> Iterator[None]:
         fake_mode,
         torch._C._AutoDispatchBelowAutograd(),
     ):
+        # Autocast's cached casts of weights must neither come from outside nor be left behind.
+        torch.clear_autocast_cache()
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()
+
+
+@contextmanager
+def requiring_grad(fakes: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Results do not require a gradient while recording, since autograd is passed over."""
+    changed = [fake for fake in fakes if not fake.requires_grad]
+    for fake in changed:
+        fake.requires_grad = True
+    try:
         yield
+    finally:
+        for fake in changed:
+            fake.requires_grad = False
 
 
-def through_aot(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]
-) -> Callable[..., Any]:
-    """`compiler` returns a function that takes its arguments as one list."""
-
-    def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
-        run = compiler(graph)
-        run._boxed_call = True
-        return run
-
-    backend = aot_autograd(fw_compiler=boxed, keep_inference_input_mutations=True)
-    return backend(module, inputs)
+def is_inside_function() -> bool:
+    """Whether the forward of an autograd.Function is running. Unlike no_grad, it turns this off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def inputs_mutated_under_aot(count: int) -> list[int]:
-    """Empty if AOTAutograd merged inputs that alias, for which it has guards of its own."""
-    context = TracingContext.try_get()
-    facts = context.fw_metadata.input_info if context and context.fw_metadata else []
-    return [i for i, fact in enumerate(facts) if fact.mutates_data and len(facts) == count]
+def is_selective(checkpointed: torch.fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in checkpointed.meta
 
 
 # Symbols
@@ -172,7 +184,12 @@ def bounds_of(value: torch.SymInt, part: sympy.Expr) -> tuple[int | None, int | 
     return lower, upper
 
 
-def evaluator(expression: sympy.Expr) -> Callable[[dict[str, Any]], Any]:
-    """A function from the symbols' values, by name, to the expression's."""
-    code = compile(PythonPrinter().doprint(expression), "<size>", "eval")
-    return lambda symbols: eval(code, {"math": math, "torch": torch}, symbols)
+def code_of(expression: sympy.Expr) -> str:
+    return str(PythonPrinter().doprint(expression))
+
+
+_compiled = functools.cache(functools.partial(compile, filename="<size>", mode="eval"))
+
+
+def evaluate(code: str, symbols: dict[str, Any]) -> Any:
+    return eval(_compiled(code), {"math": math, "torch": torch}, symbols)

@@ -1,0 +1,46 @@
+/* Puts a kernel's statements into a function that can be launched. */
+#include "daemon/compiler/emit/emitter.h"
+
+static const char *pointer_type(Arena *arena, const KernelBuffer *buffer) {
+    return arena_format(arena, "%s%s *", buffer->written ? "" : "const ",
+                        spell_stored_type(buffer->node->dtype));
+}
+
+static void add_parameters(Text *text, const Kernel *kernel) {
+    EACH (buffer, kernel->buffers)
+        text_add(text, "%s\n    %s__restrict__ p%zu", buffer_at ? "," : "",
+                 pointer_type(text->arena, buffer), buffer_at);
+    for (size_t i = 0; i < kernel->integers.count; i++)
+        text_add(text, ",\n    i64 n%zu", i);
+}
+
+static void add_table_kernel(Text *text, const Kernel *kernel, int capacity) {
+    size_t words = 1 + kernel->buffers.count + kernel->integers.count;
+    text_add(text, "typedef Table<%d, %zu> Parts;\n\n", capacity, words);
+    text_add(text, "KERNEL(%d) %s(IN_PLACE(Parts) parts) {\n", kernel->threads, kernel->name);
+    text_put(
+        text,
+        "    const int i = parts.find(blockIdx.x);\n    run_part(blockIdx.x - parts.rows[i][0]");
+    for (size_t w = 1; w < words; w++) {
+        const char *type = w > kernel->buffers.count
+                               ? "i64"
+                               : pointer_type(text->arena, kernel->buffers.at[w - 1]);
+        text_add(text, ",\n        (%s)parts.rows[i][%zu]", type, w);
+    }
+    text_put(text, ");\n}\n");
+}
+
+const char *kernel_source(Arena *arena, const Kernel *kernel, int capacity) {
+    Text text = text_new(arena);
+    if (capacity)
+        text_put(&text, "DEVICE void run_part(\n    unsigned number,");
+    else
+        text_add(&text, "KERNEL(%d) %s(", kernel->threads, kernel->name);
+    add_parameters(&text, kernel);
+    text_add(&text, ") {\n    typedef %s index;\n    const index block = %s;\n%s}\n",
+             kernel->wide ? "i64" : "i32", capacity ? "number" : "blockIdx.x", kernel->statements);
+    if (capacity)
+        add_table_kernel(&text, kernel, capacity);
+    text_add(&text, "EXPORT(%s)\n", kernel->name);
+    return text.data;
+}

@@ -1,0 +1,74 @@
+/* Losses. Cross entropy arrives as a log-softmax and then nll_loss. */
+#include "daemon/compiler/lower/rule.h"
+
+/* PyTorch's numbers for the argument `reduction`. */
+enum { EACH_LOSS, MEAN, SUM };
+
+static Node *reduce_losses(Site *s, int position, Node *losses, Node *total_weight) {
+    int64_t reduction = arg_int(s, position, MEAN);
+    if (reduction < EACH_LOSS || reduction > SUM)
+        INVALID(s, "the reduction must be 0 (none), 1 (mean) or 2 (sum)");
+    if (reduction == EACH_LOSS)
+        return losses;
+    Axes all = axes_all(losses->sizes.rank);
+    Node *sum = ir_squeeze(s->p, ir_reduce(s->p, OP_ADD, losses, all), all);
+    return reduction == MEAN ? op2(s, OP_DIV, sum, total_weight) : sum;
+}
+
+/* x at the class that `target` names, which has size 1 along `dim`. Its gradient is worked out for
+ * each class, with no scatter, and goes straight to a log-softmax's input: so backward reads the
+ * logits once, and no log-probability is stored. */
+static Node *pick_class(Site *s, Node *x, int dim, Node *target) {
+    Node *indices[MAX_DIMS], *logits, *logarithms;
+    for (int d = 0; d < x->sizes.rank; d++)
+        indices[d] = d == dim ? target : ir_iota(s->p, target->sizes, d);
+    Node *picked = ir_gather(s->p, x, target->sizes, indices);
+    Node *named = op2(s, OP_EQ, ir_iota(s->p, x->sizes, dim), target);
+    if (!formula_is_log_softmax(x, dim, &logits, &logarithms))
+        return site_slope(s, picked, x, NULL, named);
+    Node *slope = op2(s, OP_SUB, cast(s, named, logits->dtype), op1(s, OP_EXP, logarithms));
+    return site_slope(s, picked, logits, slope, NULL);
+}
+
+static Node *nll_loss(Site *s) {
+    Program *p = s->p;
+    Node *x = arg_float(s, 0), *target = arg_tensor(s, 1), *weights = arg_optional(s, 2);
+    int dim = x->sizes.rank > 1;
+    Dims others = dims_select(&x->sizes, ~(1u << dim));
+    if (!x->sizes.rank || !dims_equal(&target->sizes, &others) ||
+        (target->dtype != I64 && target->dtype != U8))
+        INVALID(s, "the target must be an i64%s", dims_text(p->arena, &others));
+    if (weights && !dims_equal(&weights->sizes, &DIMS(x->sizes.at[dim])))
+        INVALID(s, "there must be one weight for each class");
+    target = ir_unsqueeze(p, cast(s, target, I64), dim);
+    Node *counts = op2(s, OP_NE, target, ir_size(p, arg_size(s, 4, ir_int(p, -100))));
+    target = ir_check(p, where(s, counts, target, like(s, target, 0)), x->sizes.at[dim]);
+
+    Node *losses = op1(s, OP_NEG, pick_class(s, x, dim, target)), *zero = like(s, losses, 0);
+    Node *weight =
+        weights ? ir_gather(p, cast(s, ir_detach(p, weights), x->dtype), target->sizes, &target)
+                : like(s, losses, 1);
+    losses = ir_squeeze(p, where(s, counts, mul(s, losses, weight), zero), 1u << dim);
+    Axes all = axes_all(x->sizes.rank);
+    Node *total = ir_squeeze(p, ir_reduce(p, OP_ADD, where(s, counts, weight, zero), all), all);
+    DType dtype = arg_tensor(s, 0)->dtype;
+    bool has_total = arg_int(s, 3, MEAN) != EACH_LOSS || !dim;
+    site_yield(s,
+               has_total ? cast(s, total, dtype) : ir_constant(p, dtype, (Dims){0}, (Number){0}));
+    return cast(s, reduce_losses(s, 3, losses, total), dtype);
+}
+
+static Node *mse_loss(Site *s) {
+    DType dtype = site_promote(s, 0, 1);
+    if (!dtype_is_float(dtype))
+        INVALID(s, "it needs a float dtype");
+    Node *error = op2(s, OP_SUB, arg_operand(s, 0, dtype), arg_operand(s, 1, dtype));
+    Node *count = ir_count(s->p, error, axes_all(error->sizes.rank));
+    return cast(s, reduce_losses(s, 2, mul(s, error, error), count), dtype);
+}
+
+const Rule loss_rules[] = {
+    {"nll_loss nll_loss_forward nll_loss2d nll_loss2d_forward", 5, nll_loss},
+    {"mse_loss", 3, mse_loss},
+    {0},
+};

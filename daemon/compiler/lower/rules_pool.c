@@ -1,0 +1,206 @@
+/* Pooling. The variant is the number of spatial dimensions. */
+#include "daemon/compiler/lower/window.h"
+
+/* An element that lies in more windows than this gets its gradient by a scatter. */
+enum { MAX_OVERLAP = 32 };
+
+static Window read_pool(Site *s, const Node *x) {
+    Window w = {s->rule->variant, .dilation = uniform(1)};
+    if (x->sizes.rank != w.rank + 1 && x->sizes.rank != w.rank + 2)
+        INVALID(s, "the input must have %d or %d dimensions", w.rank + 1, w.rank + 2);
+    w.kernel = arg_amounts(s, 1, w.rank, uniform(0), 1);
+    w.stride = arg_amounts(s, 2, w.rank, w.kernel, 1);
+    w.padding = arg_amounts(s, 3, w.rank, uniform(0), 0);
+    return w;
+}
+
+static Axes kernel_axes(const Node *x, const Window *w) {
+    return axes_all(w->rank) << x->sizes.rank;
+}
+
+/* The sizes of x's last dimensions, with ones before them. */
+static Dims plane_of(Site *s, const Node *x, const Window *w) {
+    Dims plane = x->sizes;
+    for (int d = 0; d < plane.rank - w->rank; d++)
+        plane.at[d] = ir_int(s->p, 1);
+    return plane;
+}
+
+/* How many windows may hold one element, along dimension d and in all. */
+static int64_t overlap_along(const Window *w, int d) {
+    return (window_reach(w, d) + w->stride.at[d] - 1) / w->stride.at[d];
+}
+
+static int64_t overlap(const Window *w) {
+    int64_t count = 1;
+    for (int d = 0; d < w->rank && count <= MAX_OVERLAP; d++)
+        count *= overlap_along(w, d);
+    return count;
+}
+
+/* At each element of x, what `pooled` has for the window that starts `back` strides before the last
+ * one to start at or before that element; `fill` where there is no such window. */
+static Node *from_window(Program *p, Node *pooled, const Node *x, const Window *w, Amounts back,
+                         double fill) {
+    int first = x->sizes.rank - w->rank;
+    Dims padded = pooled->sizes, start = dims_filled(padded.rank, ir_int(p, 0));
+    for (int d = 0; d < w->rank; d++) {
+        const Expr *needed = expr_ceil_div(expr_plus(x->sizes.at[first + d], w->padding.at[d]),
+                                           ir_int(p, w->stride.at[d]));
+        start.at[first + d] = ir_int(p, back.at[d]);
+        padded.at[first + d] = expr_max(needed, expr_plus(padded.at[first + d], back.at[d]));
+    }
+    Node *spread = ir_pad(p, pooled, padded, start, number_of(pooled->dtype, fill));
+    for (int d = 0; d < w->rank; d++) {
+        int dim = first + d;
+        Dims repeated = spread->sizes, joined = spread->sizes;
+        dims_insert(&repeated, dim + 1, ir_int(p, w->stride.at[d]));
+        joined.at[dim] = expr_times(joined.at[dim], w->stride.at[d]);
+        spread = ir_reshape(p, ir_expand(p, ir_unsqueeze(p, spread, dim + 1), repeated), joined);
+        spread =
+            ir_slice(p, spread, dim, ir_int(p, w->padding.at[d]), x->sizes.at[dim], ir_int(p, 1));
+    }
+    return spread;
+}
+
+/* Where each element of x lies in that window, counted in row-major order; -1 if outside it. */
+static Node *place_in_window(Pullback *d, const Node *x, const Window *w, Amounts back) {
+    Node *place = ir_constant(d->p, I32, (Dims){0}, (Number){0}), *inside = NULL;
+    for (int k = 0; k < w->rank; k++) {
+        Node *index = ir_iota(d->p, x->sizes, x->sizes.rank - w->rank + k);
+        Node *offset = cast(d,
+                            opk(d, OP_FMOD, opk(d, OP_ADD, index, (double)w->padding.at[k]),
+                                (double)w->stride.at[k]),
+                            I32);
+        offset = opk(d, OP_ADD, offset, (double)(back.at[k] * w->stride.at[k]));
+        Node *tap = opk(d, OP_DIV, offset, (double)w->dilation.at[k]);
+        Node *fits = op2(d, OP_AND, opk(d, OP_LT, tap, (double)w->kernel.at[k]),
+                         op2(d, OP_EQ, opk(d, OP_MUL, tap, (double)w->dilation.at[k]), offset));
+        inside = inside ? op2(d, OP_AND, inside, fits) : fits;
+        place = op2(d, OP_ADD, opk(d, OP_MUL, place, (double)w->kernel.at[k]), tap);
+    }
+    return where(d, inside, place, like(d, place, -1));
+}
+
+/* Operands: the result, x, and for max pooling the place that each window chose. Each element
+ * collects from the few windows that hold it. */
+static Node *pool_gradient(Pullback *d, int operand) {
+    if (operand != 1)
+        return NULL;
+    const Window *w = d->node->with.context;
+    Node *x = d->node->operands[1], *sum = NULL;
+    for (int64_t i = 0; i < overlap(w); i++) {
+        Amounts back = {0};
+        for (int64_t k = 0, rest = i; k < w->rank; rest /= overlap_along(w, (int)k++))
+            back.at[k] = rest % overlap_along(w, (int)k);
+        Node *place = place_in_window(d, x, w, back), *gets = kop(d, OP_LE, 0, place);
+        if (d->node->count > 2)
+            gets = op2(d, OP_EQ,
+                       cast(d, from_window(d->p, d->node->operands[2], x, w, back, 0), I32), place);
+        Node *term =
+            where(d, gets, widen(d, from_window(d->p, d->g, x, w, back, 0)), like(d, x, 0));
+        sum = sum ? op2(d, OP_ADD, sum, term) : term;
+    }
+    return sum;
+}
+
+static Node *with_pool_gradient(Site *s, Node *y, Node *x, const Window *w, Node *choice) {
+    Attributes with = {.derivative = pool_gradient,
+                       .context = arena_copy(s->p->arena, w, sizeof *w)};
+    return ir_derived(s->p, with, choice ? 3 : 2, (Node *[]){y, x, choice});
+}
+
+/* Of `places`, the one that eager picks in each window: the first of equal values, or the last NaN.
+ * Padding has the greatest place. */
+static Node *choose_place(Site *s, Node *all, Node *best, Node *places, Axes axes) {
+    Node *nans = where(s, op2(s, OP_NE, all, all), places, like(s, places, -1));
+    return where(s, op2(s, OP_NE, best, best), ir_reduce(s->p, OP_MAX, nans, axes),
+                 formula_first_match(s, all, best, places, axes));
+}
+
+static Node *counted(Program *p, Dims sizes, DType dtype) {
+    return ir_cast(p, ir_reshape(p, ir_iota(p, DIMS(dims_product(p->algebra, &sizes)), 0), sizes),
+                   dtype);
+}
+
+static Node *max_pool(Site *s) {
+    Program *p = s->p;
+    Node *x = arg_float(s, 0);
+    Window w = read_pool(s, x);
+    w.dilation = arg_amounts(s, 4, w.rank, uniform(1), 1);
+    w.round_up = arg_bool(s, 5, false);
+    Axes axes = kernel_axes(x, &w);
+    Node *all = windows(s, x, &w, op_identity(OP_MAX, x->dtype));
+    Node *best = ir_reduce(p, OP_MAX, all, axes);
+    Node *places = windows(s, counted(p, plane_of(s, x, &w), I64), &w, op_identity(OP_MIN, I64));
+    Node *chosen = choose_place(s, all, best, places, axes);
+    site_yield(s, ir_squeeze(p, chosen, axes));
+    DType dtype = arg_tensor(s, 0)->dtype;
+    if (!s->lineage || overlap(&w) > MAX_OVERLAP) {
+        best = site_slope(s, best, all, NULL, op2(s, OP_EQ, places, chosen));
+        return cast(s, ir_squeeze(p, best, axes), dtype);
+    }
+    /* A place within the window takes less room than one within the plane. */
+    Node *taps = counted(p, dims_select(&all->sizes, axes), I32);
+    Node *padding = ir_constant(p, I32, taps->sizes, op_identity(OP_MIN, I32));
+    Node *real =
+        windows(s, ir_constant(p, BOOL, plane_of(s, x, &w), number_of(BOOL, 1)), &w, (Number){0});
+    Node *choice =
+        ir_squeeze(p, choose_place(s, all, best, where(s, real, taps, padding), axes), axes);
+    choice = cast(s, choice, ir_numel(p, taps)->max <= UINT8_MAX ? U8 : I32);
+    return with_pool_gradient(s, cast(s, ir_squeeze(p, best, axes), dtype), x, &w, choice);
+}
+
+static Node *average_pool(Site *s) {
+    Program *p = s->p;
+    Node *x = arg_float(s, 0);
+    Window w = read_pool(s, x);
+    w.round_up = arg_bool(s, 4, false);
+    Axes axes = kernel_axes(x, &w);
+    Node *all = windows(s, x, &w, (Number){0}), *divisor;
+    if (!arg_is_none(s, 6)) {
+        divisor = arg_as(s, 6, x->dtype);
+    } else if (!arg_bool(s, 5, true)) {
+        Node *ones = ir_constant(p, x->dtype, plane_of(s, x, &w), number_of(x->dtype, 1));
+        divisor = ir_reduce(p, OP_ADD, windows(s, ones, &w, (Number){0}), axes);
+    } else if (!w.round_up) {
+        divisor = ir_count(s->p, all, axes);
+    } else {
+        UNSUPPORTED(s, "it counts padding and rounds the size up");
+    }
+    Node *sum = ir_squeeze(p, ir_reduce(p, OP_ADD, all, axes), axes);
+    if (overlap(&w) <= MAX_OVERLAP)
+        sum = with_pool_gradient(s, sum, x, &w, NULL);
+    divisor = divisor->sizes.rank ? ir_squeeze(p, divisor, axes) : divisor;
+    return cast(s, op2(s, OP_DIV, sum, divisor), arg_tensor(s, 0)->dtype);
+}
+
+static Node *adaptive_average_pool(Site *s) {
+    Node *x = arg_float(s, 0);
+    int rank = s->rule->variant, first = x->sizes.rank - rank;
+    if (first < 1)
+        INVALID(s, "the input must have over %d dimensions", rank);
+    Amounts counts = arg_amounts(s, 1, rank, uniform(0), 1);
+    Dims sizes = dims_range(&x->sizes, 0, first);
+    Axes axes = 0;
+    for (int d = 0; d < rank; d++) {
+        if (!expr_is_multiple(x->sizes.at[first + d], counts.at[d]))
+            UNSUPPORTED(s, "its windows differ in size");
+        dims_push(&sizes, ir_int(s->p, counts.at[d]));
+        axes |= 1u << sizes.rank;
+        dims_push(&sizes, expr_over(x->sizes.at[first + d], counts.at[d]));
+    }
+    Node *average = ir_mean(s->p, ir_reshape(s->p, x, sizes), axes);
+    return cast(s, ir_squeeze(s->p, average, axes), arg_tensor(s, 0)->dtype);
+}
+
+const Rule pool_rules[] = {
+    {"max_pool1d", 6, max_pool, .variant = 1},
+    {"max_pool2d max_pool2d_with_indices", 6, max_pool, .variant = 2},
+    {"max_pool3d max_pool3d_with_indices", 6, max_pool, .variant = 3},
+    {"avg_pool2d", 7, average_pool, .variant = 2},
+    {"avg_pool3d", 7, average_pool, .variant = 3},
+    {"_adaptive_avg_pool2d", 2, adaptive_average_pool, .variant = 2},
+    {"_adaptive_avg_pool3d", 2, adaptive_average_pool, .variant = 3},
+    {0},
+};

@@ -1,0 +1,46 @@
+#include "daemon/compiler/lower/window.h"
+
+Amounts arg_amounts(Site *s, int position, int rank, Amounts otherwise, int64_t least) {
+    Dims given = arg_is_none(s, position) ? (Dims){0} : arg_sizes(s, position);
+    if (given.rank > 1 && given.rank != rank)
+        INVALID(s, "argument %d must have 1 or %d integers", position, rank);
+    for (int d = 0; d < rank; d++) {
+        const Expr *amount =
+            given.rank ? given.at[given.rank > 1 ? d : 0] : ir_int(s->p, otherwise.at[d]);
+        if (!expr_is_constant(amount) || amount->min < least || amount->min > MAX_AMOUNT)
+            INVALID(s, "argument %d must have constants from %d to 2^30", position, (int)least);
+        otherwise.at[d] = amount->min;
+    }
+    return otherwise;
+}
+
+static const Expr *window_count(Site *s, const Window *w, int d, const Expr *size) {
+    const Expr *stride = ir_int(s->p, w->stride.at[d]);
+    const Expr *slack = expr_plus(size, 2 * w->padding.at[d] - window_reach(w, d));
+    const Expr *count = expr_plus((w->round_up ? expr_ceil_div : expr_div)(slack, stride), 1);
+    if (w->round_up) /* the last window must start inside the input or its left padding */
+        count = expr_min(count, expr_ceil_div(expr_plus(size, w->padding.at[d]), stride));
+    if (count->max < 1)
+        INVALID(s, "the window is larger than the padded input");
+    return count;
+}
+
+Node *windows(Site *s, Node *x, const Window *w, Number fill) {
+    Program *p = s->p;
+    int rank = x->sizes.rank, first = rank - w->rank;
+    Dims padded = x->sizes, start = dims_filled(rank, ir_int(p, 0)), sizes = x->sizes;
+    Map map = map_identity(p, rank);
+    for (int d = 0; d < w->rank; d++) {
+        int dim = first + d;
+        sizes.at[dim] = window_count(s, w, d, x->sizes.at[dim]);
+        start.at[dim] = ir_int(p, w->padding.at[d]);
+        padded.at[dim] = expr_plus(padded.at[dim], 2 * w->padding.at[d]);
+        if (w->round_up)
+            padded.at[dim] = expr_plus(padded.at[dim], w->stride.at[d] - 1);
+        map.step.at[dim] = ir_int(p, w->stride.at[d]);
+        dims_push(&sizes, ir_int(p, w->kernel.at[d]));
+        dims_push(&map.step, ir_int(p, w->dilation.at[d]));
+        map.axis[rank + d] = dim;
+    }
+    return ir_view(p, ir_pad(p, x, padded, start, fill), sizes, map);
+}

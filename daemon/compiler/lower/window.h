@@ -1,0 +1,30 @@
+/* Windows that slide along a tensor's last dimensions, for convolution and pooling. */
+#pragma once
+
+#include "daemon/compiler/lower/rule.h"
+
+enum { MAX_SPATIAL = 3, MAX_AMOUNT = 1 << 30 };
+
+typedef struct {
+    int64_t at[MAX_SPATIAL];
+} Amounts;
+
+typedef struct {
+    int rank;
+    Amounts kernel, stride, padding, dilation;
+    bool round_up;
+} Window;
+
+static inline Amounts uniform(int64_t amount) {
+    return (Amounts){{amount, amount, amount}};
+}
+
+/* How far a window stretches along dimension d. */
+static inline int64_t window_reach(const Window *w, int d) {
+    return (w->kernel.at[d] - 1) * w->dilation.at[d] + 1;
+}
+
+/* One amount may stand for all, and none for `otherwise`. */
+Amounts arg_amounts(Site *s, int position, int rank, Amounts otherwise, int64_t least);
+/* [..., positions..., kernel...] of x, with `fill` outside it. */
+Node *windows(Site *s, Node *x, const Window *w, Number fill);

@@ -1,0 +1,119 @@
+"""Gradients through writes, views and changes of grad mode."""
+
+import pytest
+import torch
+from support.checks import leaf, rand, tensor
+from support.gradients import check_gradients, direct, same_as_eager
+
+
+def writes_to_intermediates(x, w):
+    y = x * w
+    y[1].mul_(w)
+    y.t()[::2] += x.t()[1::2].exp()
+    y[0, :3] = 7
+    z = torch.zeros_like(x)
+    z[2:].copy_(y[:2])
+    return y.relu_(), z
+
+
+def overwritten(x, w):
+    return (x * 2).copy_(w), (x * 3).zero_() * w
+
+
+def unrecorded_writes(x, w):
+    y = x * w
+    with torch.no_grad():
+        y.mul_(3)
+        scale = w.exp()
+        with torch.enable_grad():
+            inner = w * 2
+    y.detach()[0].add_(1)
+    return y.square() * scale + inner, y.detach() * x
+
+
+def write_to_a_detached_tensor(x, w):
+    y = x * 2
+    alias = y.detach()
+    alias.add_(w)
+    return alias.sin(), y.cos()
+
+
+def views_of_one_result(x, w):
+    y = x * w
+    return y[0], y.t(), y[1:3].detach(), y[0]
+
+
+def result_and_its_views(x, w):
+    y = x * w
+    return y[1:], y, y, y.detach()
+
+
+def views_of_inputs(x, w):
+    return x, x.t()[1:], w.expand(2, 8), x.detach(), (x * w)[:, ::2]
+
+
+ALIASING = [
+    writes_to_intermediates,
+    overwritten,
+    unrecorded_writes,
+    write_to_a_detached_tensor,
+    views_of_one_result,
+    result_and_its_views,
+    views_of_inputs,
+]
+
+
+@pytest.mark.parametrize("function", ALIASING)
+def test_mutation_and_aliasing(function):
+    check_gradients(function, leaf(4, 8), leaf(8))
+
+
+@pytest.mark.parametrize("function", [views_of_one_result, result_and_its_views])
+def test_a_later_write_reaches_every_alias(function):
+    def script(callee):
+        x, w = leaf(4, 8), leaf(8)
+        first, second, *_ = callee(x, w)
+        first.mul_(3)
+        return second, torch.autograd.grad(second.square().sum(), (x, w))
+
+    same_as_eager(script, function)
+
+
+def test_writes_to_inputs():
+    def function(hidden, plain, counter, w):
+        y = (counter * 1) * w
+        hidden.add_(w).mul_(2)
+        plain[1:].copy_(hidden[0] * y)
+        counter.add_(1)
+        return y, hidden[1]
+
+    def script(callee):
+        x, w = leaf(6, 8), leaf(8)
+        base, plain, counter = x * 2, torch.zeros_like(x), rand(8, dtype=x.dtype)
+        y, row = callee(base[2:], plain, counter, w)
+        loss = base.sin().sum() + plain.square().sum() + y.sum() + row.exp().sum()
+        return base, plain, counter, torch.autograd.grad(loss, (x, w))
+
+    same_as_eager(script, function)
+
+
+def test_backward_sees_an_input_as_it_was_before_a_write():
+    def function(state, w):
+        y = state * w
+        state.add_(1)
+        return y
+
+    state, w = tensor([1.0, 2.0]), tensor([3.0, 4.0]).requires_grad_()
+    direct(function)(state, w).sum().backward()
+    assert (state.tolist(), w.grad.tolist()) == ([2, 3], [1, 2])
+
+
+def test_grad_mode_turned_on_inside():
+    def script(function):
+        x = leaf(8)
+        with torch.no_grad():
+            y, z = function(x)
+        assert not z.requires_grad
+        return torch.autograd.grad(y.sum(), x)
+
+    same_as_eager(script, lambda x: (torch.enable_grad()(torch.sin)(x), x * 2))

@@ -1,0 +1,125 @@
+"""Every gradient rule against eager's autograd, and the two routes against each other."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.cases import CASES, narrowest_of
+from support.checks import copies, leaf, rand, sweep, tensor
+from support.gradients import assert_all_agree, check_gradients, compare_gradients, differentiate
+from torch.utils._pytree import tree_leaves
+
+NO_GRADIENTS = {"tests", "logic", "bits", "shifts", "integer_powers", "fills", "truth"}
+NAMES = [name for name in CASES if name not in NO_GRADIENTS]
+STATISTICS = {"batch_norm": (1, 2), "batch_norm_training": (1, 2)}  # these take no gradient
+
+
+def prepare(name, dtype, make=rand):
+    """Each result gets arguments of its own, so that a NaN in one's gradient hides no other's."""
+    _, function, *shapes = CASES[name]
+    args = [make(*shape, dtype=dtype) for shape in shapes]
+    for position, arg in enumerate(args):
+        arg.requires_grad_(position not in STATISTICS.get(name, ()))
+    results = tree_leaves(function(*copies(args)))
+    chosen = [i for i, y in enumerate(results) if y.requires_grad and _has_a_formula(y)]
+
+    def apart(*sets):
+        return [tree_leaves(function(*given))[i] for i, given in zip(chosen, sets, strict=True)]
+
+    return apart, *(copies(args) for _ in chosen)
+
+
+def _has_a_formula(result):
+    return "NotImplemented" not in result.grad_fn.name()
+
+
+def ties(*shape, dtype):
+    """Few values, which include the points at which ops change their formula."""
+    values = tensor([-3, -1, -0.5, 0, 0, 0.5, 1, 1, 2, 3, 4, 6], dtype)
+    return values[torch.randint(len(values), shape)].clone()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_in_float64(name):
+    """The second call, at ties and zeros, runs the same plan."""
+    function, *args = prepare(name, torch.float64)
+    check_gradients(function, *args, narrowest=narrowest_of(name, torch.float64))
+    compiled = torch.compile(function, backend="gcd", dynamic=False, options={"route": "direct"})
+    compare_gradients(
+        compiled,
+        function,
+        *prepare(name, torch.float64, ties)[1:],
+        narrowest=narrowest_of(name, torch.float64),
+    )
+
+
+LOW = [(n, d) for n in NAMES for d in (torch.bfloat16, torch.float32) if d in CASES[n][0]]
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(sweep(LOW, 12)))
+def test_in_narrower_floats(name, dtype):
+    check_gradients(*prepare(name, dtype), narrowest=narrowest_of(name, dtype))
+
+
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 8)))
+def test_the_routes_agree(name):
+    function, *args = prepare(name, torch.float64)
+    direct, aot = (
+        differentiate(
+            torch.compile(function, backend="gcd", options={"route": route}), copies(args)
+        )
+        for route in ("direct", "aot")
+    )
+    assert_all_agree(direct, aot, aot, narrowest_of(name, torch.float64))
+
+
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 10)))
+def test_symbolic_sizes(name):
+    check_gradients(
+        *prepare(name, torch.float64),
+        route="auto",
+        dynamic=True,
+        narrowest=narrowest_of(name, torch.float64),
+    )
+
+
+def test_saturated_and_infinite_arguments():
+    functions = [torch.sigmoid, F.silu, F.softplus, F.elu, F.relu, torch.tanh, F.hardtanh, F.mish]
+    x = tensor([-800.0, -100, 0, 100, 800], torch.float64).requires_grad_()
+    masked = tensor(
+        [[0.0, -torch.inf, 1], [2, -torch.inf, -torch.inf]], torch.float64
+    ).requires_grad_()
+
+    def function(xs, a, b, c):
+        rows = a.softmax(1), b.logsumexp(1), F.cross_entropy(c, tensor([2, 0]))
+        return [f(x) for f, x in zip(functions, xs, strict=True)], rows
+
+    check_gradients(function, [copies(x) for _ in functions], *(copies(masked) for _ in range(3)))
+
+
+@pytest.mark.parametrize("shape", [(0,), (), (3, 0, 2)], ids=str)
+def test_empty_and_scalar_tensors(shape):
+    check_gradients(
+        lambda x: (x.exp() + 1, x.sum(), x.softmax(-1), torch.stack([x, x])), leaf(*shape)
+    )
+
+
+@pytest.mark.parametrize(
+    "layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"]
+)
+def test_batch_norm_over_long_rows_far_from_zero(layout):
+    x = (rand(12, 4, 64, 64) + 100).contiguous(memory_format=layout).requires_grad_()
+    weight, mean, variance = leaf(4, dtype=torch.float32), rand(4), rand(4).abs()
+    check_gradients(
+        lambda x, w, m, v: F.batch_norm(x, m, v, w, training=True), x, weight, mean, variance
+    )
+
+
+def test_products_are_padded(graphs, daemon):
+    def function(x, weight, bias, down):
+        return F.linear(x, weight, bias).relu() @ down
+
+    shapes = (256, 259), (261, 259), (261,), (261, 256)
+    check_gradients(function, *(leaf(*shape, dtype=torch.bfloat16) for shape in shapes))
+    plan = daemon.run("gcd-stat", "show", graphs[0][1]["key"])
+    products = [line for line in plan.splitlines() if line.startswith("matmul")]
+    assert len(products) == 6 and not any("259" in line or "261" in line for line in products)
