@@ -1,6 +1,7 @@
 """One measurement of one workload under one backend. Each runs in a fresh process."""
 
 import copy
+import math
 import statistics
 import time
 from collections import Counter
@@ -60,19 +61,74 @@ def agreement(compiled, model, x):
     }
 
 
-@torch.no_grad()
-def measure(workload, backend, thorough):
-    model, x = suite.build(workload, "cuda")
+def train_step(model, callee, inputs):
+    model.zero_grad()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = callee(*inputs)[0]
+    loss.backward()
+    return loss.detach()
+
+
+def loss_and_gradients(model, callee, inputs):
+    return [train_step(model, callee, inputs), *(p.grad for p in model.parameters())]
+
+
+def exact_gradients(model, inputs):
+    """In float64. To fit in memory it goes in parts, unless batch norm ties them together."""
+    model = copy.deepcopy(model).double()
+    parts = 1 if any(isinstance(m, torch.nn.BatchNorm2d) for m in model.modules()) else 4
+    pieces = ((x.double() if x.is_floating_point() else x).chunk(parts) for x in inputs)
+    runs = [loss_and_gradients(model, model, part) for part in zip(*pieces, strict=True)]
+    return [sum(terms) / parts for terms in zip(*runs, strict=True)]
+
+
+def training_agreement(workload):
+    """Dropout is off here. The errors are those of the tensor that comes nearest to its limit."""
+    model, inputs = suite.build_trainer(workload, "cuda", dropout=False)
     oracle.perturb(model)
-    seconds_for(lambda: model(x))
+    got = loss_and_gradients(model, torch.compile(model, backend="gcd"), inputs)
+    eager = loss_and_gradients(model, model, inputs)
+    oracle.assert_informative(torch.stack([x.norm() for x in eager]))
+    names, rows = ["loss", *dict(model.named_parameters())], []
+    for name, a, b, exact in zip(names, got, eager, exact_gradients(model, inputs), strict=True):
+        error, allowed = oracle.errors(a, b, exact, torch.bfloat16)
+        same = (a.dtype, a.shape) == (b.dtype, b.shape) and bool(a.isfinite().all())
+        rows.append(
+            (error / allowed if same else math.inf, name, error, oracle.errors(b, b, exact)[0])
+        )
+    share, name, error, eager_error = max(rows)
+    return {"error": error, "eager_error": eager_error, "agrees": share <= 1, "worst": name}
+
+
+def time_workload(model, backend, step, thorough):
+    seconds_for(lambda: step(model))
     started = time.perf_counter()
     compiled = torch.compile(model, backend=backend)
-    seconds_for(lambda: compiled(x))
+    seconds_for(lambda: step(compiled))
     result = {"first_step": time.perf_counter() - started, "card": torch.cuda.get_device_name()}
     if backend == "gcd":
         result["stats"] = torch_gcd.stats()
-    if thorough:
-        result |= steady_state(lambda: compiled(x))
-    if thorough and backend == "gcd":
-        result |= agreement(compiled, model, x)
-    return result
+    return compiled, result | (steady_state(lambda: step(compiled)) if thorough else {})
+
+
+@torch.no_grad()
+def measure_inference(workload, backend, thorough):
+    model, x = suite.build(workload, "cuda")
+    compiled, result = time_workload(
+        oracle.perturb(model), backend, lambda callee: callee(x), thorough
+    )
+    return result | (agreement(compiled, model, x) if thorough and backend == "gcd" else {})
+
+
+def measure_training(workload, backend, thorough):
+    model, inputs = suite.build_trainer(workload, "cuda")
+    oracle.perturb(model)
+    _, result = time_workload(
+        model, backend, lambda callee: train_step(model, callee, inputs), thorough
+    )
+    return result | (training_agreement(workload) if thorough and backend == "gcd" else {})
+
+
+def measure(workload, backend, thorough):
+    method = measure_training if workload in suite.TRAINING else measure_inference
+    return method(workload, backend, thorough)

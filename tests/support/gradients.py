@@ -84,10 +84,10 @@ def direct(function):
     return torch.compile(function, backend="gcd", options={"route": "direct"})
 
 
-def same_as_eager(script, function):
+def same_as_eager(script, function, route="direct"):
     """`script` is given the function, and returns whatever is to be compared."""
     results = []
-    for callee in (direct(function), function):
+    for callee in (torch.compile(function, backend="gcd", options={"route": route}), function):
         torch.manual_seed(0)
         results.append(script(callee))
     torch.testing.assert_close(*results)

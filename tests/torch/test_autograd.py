@@ -30,7 +30,8 @@ def test_one_request_brings_forward_and_backward():
     assert counts["hits"] + counts["misses"] + counts["joined"] == 2
 
 
-def test_accumulation_and_a_retained_graph():
+@pytest.mark.parametrize("route", ["direct", "aot"])
+def test_accumulation_and_a_retained_graph(route):
     def script(function):
         w = leaf(8, 8)
         first, second = (function(rand(4, 8, dtype=w.dtype), w).square().sum() for _ in range(2))
@@ -40,7 +41,7 @@ def test_accumulation_and_a_retained_graph():
             second.backward()
         return w.grad
 
-    same_as_eager(script, layer)
+    same_as_eager(script, layer, route)
 
 
 def test_hooks_and_frozen_and_tied_parameters():
@@ -220,7 +221,7 @@ def test_autocast_regions():
         low = x @ w
         with torch.autocast(DEVICE.type, enabled=False):
             high = x @ w
-            with torch.autocast(DEVICE.type, torch.float16):
+            with torch.autocast(DEVICE.type, torch.float16, cache_enabled=False):
                 return low @ w, high, (x @ w).softmax(-1)
 
     with torch.autocast(DEVICE.type, torch.bfloat16):

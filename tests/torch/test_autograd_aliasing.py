@@ -116,4 +116,9 @@ def test_grad_mode_turned_on_inside():
         assert not z.requires_grad
         return torch.autograd.grad(y.sum(), x)
 
-    same_as_eager(script, lambda x: (torch.enable_grad()(torch.sin)(x), x * 2))
+    def function(x):
+        with torch.enable_grad():
+            y = x.sin()
+        return y, x * 2
+
+    same_as_eager(script, function)

@@ -16,11 +16,17 @@ from torch.distributed.fsdp import fully_shard
 
 device, world, store = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(384, 384), torch.nn.LayerNorm(384)
+
+    def forward(self, x):
+        return x + self.norm(self.linear(x)).tanh()
+
 def build():
     torch.manual_seed(0)
-    def block():
-        return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.GELU())
-    return torch.nn.Sequential(block(), block(), block()).to(device, torch.float64)
+    return torch.nn.Sequential(Block(), Block(), Block()).to(device, torch.float64)
 
 def train(model, batches):
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
@@ -32,7 +38,7 @@ def train(model, batches):
 
 def with_ddp(model):
     # Small buckets, so that Dynamo cuts the graph into pieces.
-    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.02)
+    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     return torch.compile(model, backend="gcd")
 
 def with_fsdp(model):
@@ -46,7 +52,7 @@ def rank(number):
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=f"file://{store}", rank=number, world_size=world)
     reference = build()
-    data = torch.randn(3, world, 8, 64, dtype=torch.float64, device=device)
+    data = torch.randn(3, world, 8, 384, dtype=torch.float64, device=device)
     expected = train(reference, data.flatten(1, 2))
     for wrap in (with_ddp, with_fsdp):
         torch.testing.assert_close(train(wrap(build()), data[:, number]), expected)

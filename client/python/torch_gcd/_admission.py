@@ -5,7 +5,7 @@ lost without an error, so a node must be of a kind that is known to do nothing e
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -83,10 +83,18 @@ def checkpointed(module: torch.fx.GraphModule, node: Any) -> torch.fx.GraphModul
     return None if _private.is_selective(body) else body
 
 
-def _check_nodes(module: torch.fx.GraphModule, grad: bool) -> bool:
+def attributes(module: torch.fx.GraphModule) -> dict[torch.fx.Node, torch.Tensor]:
+    """The tensors that the graph holds and does not take, such as an optimizer's."""
+    found = {
+        n: operator.attrgetter(n.target)(module) for n in module.graph.find_nodes(op="get_attr")
+    }
+    return {node: value for node, value in found.items() if isinstance(value, torch.Tensor)}
+
+
+def _check_nodes(module: torch.fx.GraphModule, grad: bool, held: Container[Any] = ()) -> bool:
     autocast_depth = 0
     for node in module.graph.nodes:
-        if node.op in ("placeholder", "output"):
+        if node.op in ("placeholder", "output") or node in held:
             continue
         if node.target is _private.SET_GRAD_ENABLED:
             grad = bool(node.args[0])
@@ -109,7 +117,8 @@ def _check_nodes(module: torch.fx.GraphModule, grad: bool) -> bool:
 
 def check(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Raises NotDirect, or returns the grad mode in which the graph ends."""
-    for tensor in _tensors(inputs):
+    held = attributes(module)
+    for tensor in _tensors([inputs, held]):
         if type(tensor) not in _private.PLAIN_TENSOR_TYPES or _private.is_wrapped(tensor):
             raise NotDirect("tensor_subclass", f"an input is a {type(tensor).__name__}")
-    return _check_nodes(module, torch.is_grad_enabled())
+    return _check_nodes(module, torch.is_grad_enabled(), held)

@@ -134,14 +134,13 @@ class _Recorder(_private.TorchDispatchMode):
                     raise NotDirect("gradients", f"{self.node.name} passes one outside the plan")
 
     def run(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        placeholders = iter(inputs)
-        results: dict[torch.fx.Node, Any] = {}
+        """`inputs` are for the placeholders, and then for the attributes."""
+        given = [*module.graph.find_nodes(op="placeholder"), *_admission.attributes(module)]
+        results = dict(zip(given, inputs, strict=True))
         for node in module.graph.nodes:
             self.node = node
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.get)
-            if node.op == "placeholder":
-                results[node] = next(placeholders)
-            elif node.op == "call_method":
+            if node.op == "call_method":
                 results[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
             elif body := _admission.checkpointed(module, node):
                 outer, self.regions = self.region, self.regions + 1
@@ -211,8 +210,9 @@ def compile_direct(
     with _stats.timed("record"):
         final_grad_mode = _admission.check(module, inputs)
         _daemon.known_ops()
+        held = list(_admission.attributes(module).values())
         try:
-            graph = _record(module, inputs, device)
+            graph = _record(module, [*inputs, *held], device)
         except (NotDirect, _private.RestartAnalysis):
             raise
         except Exception as error:
@@ -224,10 +224,10 @@ def compile_direct(
         reason = "gradients" if graph.parameters else "aliasing"
         raise NotDirect(reason, str(refusal)) from refusal
     if final_grad_mode == torch.is_grad_enabled():
-        return lambda *args: runner(args)
+        return lambda *args: runner([*args, *held])
 
     def run_and_set_grad_mode(*args: Any) -> Any:
-        results = runner(args)
+        results = runner([*args, *held])
         torch.set_grad_enabled(final_grad_mode)
         return results
 

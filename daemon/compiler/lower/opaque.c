@@ -79,13 +79,29 @@ static Node *add_step(Site *s, const char *reason) {
     return step;
 }
 
-static bool needs_a_gradient(const Site *s) {
-    bool gives_floats = false;
-    for (size_t i = 0; i < s->call->n_types; i++)
-        gives_floats |= dtype_is_float((DType)s->call->types[i]->dtype);
-    for (size_t i = 0; i < s->call->n_writes; i++)
-        gives_floats |= dtype_is_float(s->values->at[s->call->writes[i]]->layout.dtype);
-    return s->lineage && gives_floats;
+static noreturn void refuse_gradient(Program *p, const char *reason) {
+    arena_fail(p->arena, ERROR_UNSUPPORTED, "it needs a gradient, and %s", reason);
+}
+
+static Node *missing_derivative(Pullback *d, int operand) {
+    (void)operand;
+    refuse_gradient(d->p, d->node->with.context);
+}
+
+/* The graph is refused only if a gradient reaches the result: argsort leaves sort's values unused.
+ */
+static Value *take_result(Site *s, Node *step, int position, Layout layout) {
+    Program *p = s->p;
+    Nodes operands = {0};
+    PUSH(p->arena, operands,
+         ir_result(p, step, position, layout.dtype, layout.sizes, layout.strides));
+    if (!s->lineage || !dtype_is_float(layout.dtype))
+        return value_fresh(p, operands.at[0], layout, NULL);
+    for (int i = 0; i < step->count; i++)
+        PUSH(p->arena, operands, step->operands[i]);
+    Attributes with = {.derivative = missing_derivative, .context = step->with.opaque->reason};
+    return value_fresh(p, ir_derived(p, with, (int)operands.count, operands.at), layout,
+                       s->lineage);
 }
 
 void lower_opaque(Site *s, const char *reason) {
@@ -93,8 +109,9 @@ void lower_opaque(Site *s, const char *reason) {
     const Call *call = s->call;
     if (call->n_types != call->results || !(p->job->options->hosted || only_makes_views(call)))
         UNSUPPORTED(s, "%s", reason);
-    if (!only_makes_views(call) && needs_a_gradient(s))
-        UNSUPPORTED(s, "it needs a gradient, and %s", reason);
+    for (size_t i = 0; s->lineage && i < call->n_writes; i++)
+        if (dtype_is_float(s->values->at[call->writes[i]]->layout.dtype))
+            refuse_gradient(p, reason);
     Node *step = only_makes_views(call) ? NULL : add_step(s, reason);
     int made = 0;
     for (size_t i = 0; i < call->n_types; i++) {
@@ -103,9 +120,7 @@ void lower_opaque(Site *s, const char *reason) {
         if (call->types[i]->storage_case)
             value = value_strided(p, s->values->at[call->types[i]->shares], layout);
         else
-            value = value_fresh(
-                p, ir_result(p, step, made++, layout.dtype, layout.sizes, layout.strides), layout,
-                NULL);
+            value = take_result(s, step, made++, layout);
         PUSH(p->arena, *s->values, s->recorded ? value : value_detached(p, value));
     }
 }

@@ -85,9 +85,11 @@ def is_composite(op: OpOverload) -> bool:
 
 def expand(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Runs a composite's definition under the mode, from inside the mode's own handler."""
-    # A handler runs with autocast off, which would lose the casts of the ops inside.
+    # A handler runs with autocast off, which would lose the casts of the ops inside. An op that
+    # autograd knows as a view has none, and its results must not be made views twice.
+    is_view = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.ADInplaceOrView)
     with torch.overrides.enable_reentrant_dispatch():
-        if is_any_autocast_enabled():
+        if is_any_autocast_enabled() and not is_view:
             with mode:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     with mode:

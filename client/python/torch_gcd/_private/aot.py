@@ -55,10 +55,14 @@ def compile_parts(
 ) -> Callable[..., Any]:
     """`compile_part` is told whether it has backward. Without a tag nothing is cached."""
 
+    def compile_code(is_backward: bool, graph: torch.fx.GraphModule, _: Any) -> _Code:
+        # gcd writes to no saved tensor. Unless that is said, the graph cannot be retained.
+        if (context := TracingContext.try_get()) and context.fw_metadata:
+            context.fw_metadata.bw_donated_idxs = []
+        return _Code(compile_part(graph, is_backward))
+
     def compiler(is_backward: bool) -> SerializableAOTDispatchCompiler:
-        return SerializableAOTDispatchCompiler(
-            _Code, lambda graph, _: _Code(compile_part(graph, is_backward))
-        )
+        return SerializableAOTDispatchCompiler(_Code, functools.partial(compile_code, is_backward))
 
     backend = aot_autograd(
         fw_compiler=compiler(False),
