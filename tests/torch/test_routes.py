@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import torch_gcd
 from support.checks import DEVICE, Counting, check, compare, rand, tensor
+from support.gradients import check_gradients
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
@@ -234,6 +235,11 @@ def test_runs_on_the_current_stream_of_any_thread():
         assert list(pool.map(work, [1.0, 2.0, 3.0, 4.0])) == [512, 2048, 4608, 8192]
 
 
+def attend_twice(q, mask):
+    causal = F.scaled_dot_product_attention(q, q * 0.5, q + 1, is_causal=True)
+    return causal, F.scaled_dot_product_attention(q, q * 0.25, causal, mask)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"]
@@ -245,6 +251,7 @@ def test_each_attention_kernel(backend):
     ):
         q = rand(2, 64, 4, 32, dtype=torch.bfloat16).transpose(1, 2)
         check(lambda q: F.scaled_dot_product_attention(q, q * 2, q, is_causal=True) + 1, q)
+        check_gradients(attend_twice, q.requires_grad_(), rand(2, 1, 64, 64) > -1)
 
 
 @pytest.mark.gpu

@@ -4,12 +4,12 @@
 #include "daemon/compiler/fuse/fuse.h"
 
 /* Limits on one inlined expression. They bound a kernel's size and this compiler's recursion. */
-enum { MAX_OPS = 160, MAX_READS = 24, MAX_CHEAP_OPS = 30 };
+enum { MAX_OPS = 160, MAX_DEPTH = 256, MAX_READS = 24, MAX_CHEAP_OPS = 30 };
 
 typedef struct {
-    int readers;   /* counted through views */
-    bool repeated; /* some reader takes each element many times */
-    int ops;
+    int readers;    /* counted through views */
+    bool repeated;  /* some reader takes each element many times */
+    int ops, depth; /* views count towards the second alone */
     bool slow;
 } Cost;
 
@@ -95,12 +95,15 @@ static void add_up(Fusion *f, Cost *costs, const Node *node) {
             add_read(f, reads, operand);
         } else {
             cost->ops += costs[operand->id].ops;
+            if (costs[operand->id].depth > cost->depth)
+                cost->depth = costs[operand->id].depth;
             cost->slow |= costs[operand->id].slow;
             EACH (read, f->of[operand->id].reads)
                 add_read(f, reads, read);
         }
     }
-    cost->ops++;
+    cost->ops += ir_class(node) != CLASS_VIEW;
+    cost->depth++;
     if (node->op == OP_REDUCE && !needs_rows(f->p, node)) {
         cost->ops *= (int)reduction_length(f->p, node)->min;
         cost->slow = true;
@@ -109,7 +112,7 @@ static void add_up(Fusion *f, Cost *costs, const Node *node) {
 
 static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost) {
     const Nodes *reads = &f->of[node->id].reads;
-    if (cost->ops > MAX_OPS || reads->count > MAX_READS)
+    if (cost->ops > MAX_OPS || cost->depth > MAX_DEPTH || reads->count > MAX_READS)
         return true;
     if (ir_is_transparent(node))
         return false;

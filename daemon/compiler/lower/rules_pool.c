@@ -38,46 +38,55 @@ static int64_t overlap(const Window *w) {
     return count;
 }
 
+/* The strides that start at or before an element of x, along dimension d of the window. */
+static const Expr *count_strides(Program *p, const Node *x, const Window *w, int d) {
+    const Expr *size = x->sizes.at[x->sizes.rank - w->rank + d];
+    return expr_ceil_div(expr_plus(size, w->padding.at[d]), ir_int(p, w->stride.at[d]));
+}
+
+/* `cells` has two dimensions at `dim`, which count strides and the steps within one. They become
+ * one that counts x's elements. */
+static Node *by_element(Program *p, Node *cells, int dim, const Node *x, const Window *w, int d) {
+    Dims sizes = dims_select(&cells->sizes, ~(2u << dim));
+    sizes.at[dim] = expr_times(sizes.at[dim], w->stride.at[d]);
+    return ir_slice(p, ir_reshape(p, cells, sizes), dim, ir_int(p, w->padding.at[d]),
+                    x->sizes.at[x->sizes.rank - w->rank + d], ir_int(p, 1));
+}
+
 /* At each element of x, what `pooled` has for the window that starts `back` strides before the last
- * one to start at or before that element; `fill` where there is no such window. */
-static Node *from_window(Program *p, Node *pooled, const Node *x, const Window *w, Amounts back,
-                         double fill) {
+ * one to start at or before that element; 0 where there is no such window. */
+static Node *from_window(Program *p, Node *pooled, const Node *x, const Window *w, Amounts back) {
     int first = x->sizes.rank - w->rank;
     Dims padded = pooled->sizes, start = dims_filled(padded.rank, ir_int(p, 0));
     for (int d = 0; d < w->rank; d++) {
-        const Expr *needed = expr_ceil_div(expr_plus(x->sizes.at[first + d], w->padding.at[d]),
-                                           ir_int(p, w->stride.at[d]));
         start.at[first + d] = ir_int(p, back.at[d]);
-        padded.at[first + d] = expr_max(needed, expr_plus(padded.at[first + d], back.at[d]));
+        padded.at[first + d] =
+            expr_max(count_strides(p, x, w, d), expr_plus(padded.at[first + d], back.at[d]));
     }
-    Node *spread = ir_pad(p, pooled, padded, start, number_of(pooled->dtype, fill));
+    Node *spread = ir_pad(p, pooled, padded, start, (Number){0});
     for (int d = 0; d < w->rank; d++) {
-        int dim = first + d;
-        Dims repeated = spread->sizes, joined = spread->sizes;
-        dims_insert(&repeated, dim + 1, ir_int(p, w->stride.at[d]));
-        joined.at[dim] = expr_times(joined.at[dim], w->stride.at[d]);
-        spread = ir_reshape(p, ir_expand(p, ir_unsqueeze(p, spread, dim + 1), repeated), joined);
-        spread =
-            ir_slice(p, spread, dim, ir_int(p, w->padding.at[d]), x->sizes.at[dim], ir_int(p, 1));
+        Dims cells = spread->sizes;
+        dims_insert(&cells, first + d + 1, ir_int(p, w->stride.at[d]));
+        spread = by_element(p, ir_expand(p, ir_unsqueeze(p, spread, first + d + 1), cells),
+                            first + d, x, w, d);
     }
     return spread;
 }
 
 /* Where each element of x lies in that window, counted in row-major order; -1 if outside it. */
 static Node *place_in_window(Pullback *d, const Node *x, const Window *w, Amounts back) {
-    Node *place = ir_constant(d->p, I32, (Dims){0}, (Number){0}), *inside = NULL;
+    Program *p = d->p;
+    Node *place = ir_constant(p, I32, (Dims){0}, (Number){0}), *inside = NULL;
     for (int k = 0; k < w->rank; k++) {
-        Node *index = ir_iota(d->p, x->sizes, x->sizes.rank - w->rank + k);
-        Node *offset = cast(d,
-                            opk(d, OP_FMOD, opk(d, OP_ADD, index, (double)w->padding.at[k]),
-                                (double)w->stride.at[k]),
-                            I32);
-        offset = opk(d, OP_ADD, offset, (double)(back.at[k] * w->stride.at[k]));
-        Node *tap = opk(d, OP_DIV, offset, (double)w->dilation.at[k]);
-        Node *fits = op2(d, OP_AND, opk(d, OP_LT, tap, (double)w->kernel.at[k]),
-                         op2(d, OP_EQ, opk(d, OP_MUL, tap, (double)w->dilation.at[k]), offset));
-        inside = inside ? op2(d, OP_AND, inside, fits) : fits;
-        place = op2(d, OP_ADD, opk(d, OP_MUL, place, (double)w->kernel.at[k]), tap);
+        double kernel = (double)w->kernel.at[k], dilation = (double)w->dilation.at[k];
+        Node *steps = ir_iota(p, DIMS(count_strides(p, x, w, k), ir_int(p, w->stride.at[k])), 1);
+        Node *offset = opk(d, OP_ADD, cast(d, by_element(p, steps, 0, x, w, k), I32),
+                           (double)(back.at[k] * w->stride.at[k]));
+        Node *tap = opk(d, OP_DIV, offset, dilation), *fits = opk(d, OP_LT, tap, kernel);
+        if (dilation > 1)
+            fits = op2(d, OP_AND, fits, op2(d, OP_EQ, opk(d, OP_MUL, tap, dilation), offset));
+        inside = k ? op2(d, OP_AND, ir_unsqueeze(p, inside, k), fits) : fits;
+        place = op2(d, OP_ADD, opk(d, OP_MUL, ir_unsqueeze(p, place, k), kernel), tap);
     }
     return where(d, inside, place, like(d, place, -1));
 }
@@ -95,10 +104,9 @@ static Node *pool_gradient(Pullback *d, int operand) {
             back.at[k] = rest % overlap_along(w, (int)k);
         Node *place = place_in_window(d, x, w, back), *gets = kop(d, OP_LE, 0, place);
         if (d->node->count > 2)
-            gets = op2(d, OP_EQ,
-                       cast(d, from_window(d->p, d->node->operands[2], x, w, back, 0), I32), place);
-        Node *term =
-            where(d, gets, widen(d, from_window(d->p, d->g, x, w, back, 0)), like(d, x, 0));
+            gets = op2(d, OP_EQ, cast(d, from_window(d->p, d->node->operands[2], x, w, back), I32),
+                       place);
+        Node *term = where(d, gets, widen(d, from_window(d->p, d->g, x, w, back)), like(d, x, 0));
         sum = sum ? op2(d, OP_ADD, sum, term) : term;
     }
     return sum;
