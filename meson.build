@@ -54,6 +54,7 @@ compiler_sources = files(
   'daemon/compiler/algebra/range.c',
   'daemon/compiler/compiler.c',
   'daemon/compiler/emit/emit.c',
+  'daemon/compiler/emit/share.c',
   'daemon/compiler/emit/signature.c',
   'daemon/compiler/emit/spell.c',
   'daemon/compiler/emit/stages.c',

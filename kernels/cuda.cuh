@@ -5,7 +5,8 @@
 #define DEVICE __device__ __forceinline__
 #define IN_PLACE(T) const __grid_constant__ T // a parameter that is read where it lies
 #define UNROLLED _Pragma("unroll")
-#define UNROLLED_BY_4 _Pragma("unroll 4")
+#define PRAGMA(words) _Pragma(#words)
+#define UNROLLED_BY(turns) PRAGMA(unroll turns)
 
 DEVICE float float_from_bits(unsigned bits) {
     return __uint_as_float(bits);

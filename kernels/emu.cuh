@@ -10,7 +10,7 @@ static thread_local EmuBlock *emu;
 #define DEVICE inline
 #define IN_PLACE(T) const T &
 #define UNROLLED
-#define UNROLLED_BY_4
+#define UNROLLED_BY(turns)
 
 #define EXPORT(kernel)                                                                             \
     extern "C" __attribute__((visibility("default"))) void gcd_emu_thread(EmuBlock *block) {       \

@@ -32,27 +32,30 @@ struct Minimum {
     }
 };
 
-// Combines each team of COUNT threads that lie STRIDE apart, and gives all of them the same bits.
-// All three numbers are powers of two, and every thread of the block must call it.
-template <class Combiner, int STRIDE, int COUNT, int THREADS, class T>
-DEVICE T reduce_threads(T value) {
+// Combines each of N values over each team of COUNT threads that lie STRIDE apart, and gives all of
+// them the same bits. The counts are powers of two, and every thread of the block must call it.
+template <class Combiner, int STRIDE, int COUNT, int THREADS, int N, class T>
+DEVICE void reduce_threads(T *values) {
     constexpr int SPAN = STRIDE * COUNT, APART = STRIDE > 32 ? STRIDE : 32;
     const int thread = threadIdx.x;
     UNROLLED for (int distance = STRIDE; distance < SPAN && distance < 32; distance *= 2) {
-        value = Combiner::of(value, shuffle(value, thread % 32 ^ distance));
+        UNROLLED for (int i = 0; i < N; i++) {
+            values[i] = Combiner::of(values[i], shuffle(values[i], thread % 32 ^ distance));
+        }
     }
     if constexpr (SPAN > APART) {
-        __shared__ T partial[THREADS];
-        partial[thread] = value;
-        barrier();
+        __shared__ T partial[N][THREADS];
         const int first = thread / SPAN * SPAN + thread % APART;
-        value = partial[first];
-        UNROLLED for (int other = APART; other < SPAN; other += APART) {
-            value = Combiner::of(value, partial[first + other]);
+        UNROLLED for (int i = 0; i < N; i++) partial[i][thread] = values[i];
+        barrier();
+        UNROLLED for (int i = 0; i < N; i++) values[i] = partial[i][first];
+        UNROLLED_BY(N > 1 ? 1 : 32) for (int other = APART; other < SPAN; other += APART) {
+            UNROLLED for (int i = 0; i < N; i++) {
+                values[i] = Combiner::of(values[i], partial[i][first + other]);
+            }
         }
         barrier();
     }
-    return value;
 }
 
 // The running result over a warp's values, after `carry`, which then takes in all of them.

@@ -19,6 +19,7 @@
     X(INLINE, "inline")             /* a node is computed by its readers, not stored */            \
     X(FUSE, "fuse")                 /* a stored node joins another's kernel */                     \
     X(VECTORIZE, "vectorize")       /* a kernel's threads take several elements at once */         \
+    X(SHARE, "share_sources")       /* kernels that differ only in numbers get one source */       \
     X(BATCH, "batch_kernels")       /* a kernel shares the launch of an earlier one like it */     \
     X(REUSE, "reuse_buffers")       /* a buffer takes over a dead one's memory */
 

@@ -5,6 +5,7 @@
  * The first requester's connection holds the graph. It stays open until it is answered, even if the
  * client has died, so nobody's compile depends on another's life. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/log.h"
 #include "daemon/compiler/compiler.h"
@@ -40,7 +41,7 @@ struct Build {
     const Target *target;
     Arena arena;
     CacheEntry entry;
-    Need *needs;
+    Need *needs, **longest_first; /* the last kernel to start should not be the one to wait for */
     size_t unfinished;
     char *dump;
     double started;
@@ -123,9 +124,9 @@ static void deliver_kernel(Task *task) {
     }
 }
 
-static void request_kernel(Build *b, size_t position) {
+static void request_kernel(Build *b, Need *need) {
     Server *server = b->server;
-    Need *need = &b->needs[position];
+    size_t position = (size_t)(need - b->needs);
     KernelBuild *k = server->kernels;
     while (k && !key_equal(&k->key, &b->entry.kernel_keys[position]))
         k = k->next;
@@ -155,11 +156,17 @@ static void request_kernels(Task *task) {
     Build *b = CONTAINER_OF(task, Build, task);
     b->unfinished = 1;
     for (size_t i = 0; i < b->entry.kernels && !b->error.code; i++)
-        request_kernel(b, i);
+        request_kernel(b, b->longest_first[i]);
     finish_part(b);
 }
 
 /* Graphs */
+
+static int by_length(const void *a, const void *b) {
+    size_t first = strlen((*(Need *const *)a)->source),
+           second = strlen((*(Need *const *)b)->source);
+    return (first < second) - (first > second);
+}
 
 static void plan(void *context) {
     Build *b = context;
@@ -171,11 +178,14 @@ static void plan(void *context) {
     b->entry.kernel_keys = NEW_ARRAY(arena, Key, count);
     b->entry.binaries = NEW_ARRAY(arena, Bytes, count);
     b->needs = NEW_ARRAY(arena, Need, count);
+    b->longest_first = NEW_ARRAY(arena, Need *, count);
     for (size_t i = 0; i < count; i++) {
+        b->longest_first[i] = &b->needs[i];
         b->needs[i] =
             (Need){b, result.sources[i], toolchain_unit(arena, b->target, result.sources[i])};
         b->entry.kernel_keys[i] = key_of_kernel(b->needs[i].unit, b->target->name, toolchain);
     }
+    qsort(b->longest_first, count, sizeof(Need *), by_length);
     b->entry.kernels = count;
 }
 

@@ -87,4 +87,4 @@ def test_aot_graphs_come_from_its_cache_the_second_time():
         torch.compiler.reset()
         check_gradients(function, leaf(4, 8), rand(8), route="auto")
         hits.append(counters["aot_autograd"]["autograd_cache_hit"])
-    assert hits[1] == hits[0] + 1
+    assert hits[1] == hits[0] + 1, counters["aot_autograd"]

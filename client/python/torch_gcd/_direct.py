@@ -8,7 +8,7 @@ import torch
 
 from torch_gcd import _admission, _daemon, _private, _stats
 from torch_gcd._errors import NotDirect
-from torch_gcd._graph import Call, Graph, Value, leaves, map_leaves, values_in
+from torch_gcd._graph import Call, Graph, Value, by_name, leaves, map_leaves, values_in
 from torch_gcd._runner import Runner, Tracking
 
 aten = torch.ops.aten
@@ -43,6 +43,10 @@ def _is_number(constant: torch.Tensor) -> bool:
     return not _private.is_fake(constant) and constant.is_cpu and constant.numel() == 1
 
 
+def _is_broadcast_last(fake: torch.Tensor) -> bool:
+    return any(isinstance(stride, int) and not stride for stride in fake.stride()[-1:])
+
+
 def _is_differentiable(fake: Any) -> bool:
     return isinstance(fake, torch.Tensor) and (fake.is_floating_point() or fake.is_complex())
 
@@ -50,7 +54,7 @@ def _is_differentiable(fake: Any) -> bool:
 class _Recorder(_private.TorchDispatchMode):
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         super().__init__()
-        self.graph = graph
+        self.graph, self.on_gpu = graph, graph.device.type == "cuda"
         self.node: Any = None  # the FX node that is running
         self.values = {id(fake): graph.add_input(fake) for fake in inputs}
         self.inputs = set(graph.inputs)
@@ -92,12 +96,9 @@ class _Recorder(_private.TorchDispatchMode):
         if func.namespace == "prim":
             return func(*args, **kwargs)
         if func is aten.scaled_dot_product_attention.default:
-            # Which kernel computes it is PyTorch's to decide, and depends on what needs a gradient.
-            tracked = [x for x in leaves((args, kwargs)) if self.is_tracked(x)]
-            with _private.requiring_grad(tracked):
-                return _private.expand(self, func, args, kwargs)
+            return self.attend(by_name(func, args, kwargs))
         if _is_expanded(func):
-            return _private.expand(self, func, args, kwargs)
+            return _private.expand(self, func, args, kwargs, self.on_gpu)
         if func is aten.lift_fresh.default and _is_number(args[0]):
             result = func(*args)
             self.numbers[id(result)] = result, _private.number_in(args[0])
@@ -115,6 +116,21 @@ class _Recorder(_private.TorchDispatchMode):
 
     def is_tracked(self, leaf: Any) -> bool:
         return id(leaf) in self.values and self.values[id(leaf)].history.tracked
+
+    def attend(self, named: dict[str, Any]) -> Any:
+        """Which kernel computes attention is PyTorch's to decide, by what it would see in eager."""
+        op, mask = aten.scaled_dot_product_attention.default, named.get("attn_mask")
+        # No fused kernel takes a mask that is broadcast along the keys. They do take its copy, and
+        # the result then gets the strides that the unfused one has.
+        is_short = named["query"].dtype in (torch.float16, torch.bfloat16)
+        widens = self.on_gpu and is_short and mask is not None and _is_broadcast_last(mask)
+        if widens:
+            with self:
+                named["attn_mask"] = aten.clone(mask, memory_format=torch.contiguous_format)
+        with _private.requiring_grad([x for x in named.values() if self.is_tracked(x)]):
+            result = _private.expand(self, op, (), named, self.on_gpu)
+        with self:
+            return aten.clone(result, memory_format=torch.contiguous_format) if widens else result
 
     def track(self, call: Call) -> None:
         """The daemon differentiates what a plan holds, and would not miss a gradient elsewhere."""

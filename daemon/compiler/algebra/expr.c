@@ -167,18 +167,20 @@ bool expr_is_multiple(const Expr *e, int64_t of) {
     return true;
 }
 
-void expr_print_with(Text *text, const Expr *e, AtomPrinter *print_atom, void *context) {
+void expr_print_with(Text *text, const Expr *e, const ExprPrinter *printer) {
     text_put(text, e->count ? "" : "0");
     for (int i = 0; i < e->count; i++) {
         const Term *term = &e->terms[i];
         uint64_t magnitude = term->factor < 0 ? 0 - (uint64_t)term->factor : (uint64_t)term->factor;
         text_put(text, term->factor < 0 ? (i ? " - " : "-") : (i ? " + " : ""));
         bool bare = magnitude == 1 && term->product->degree;
-        if (!bare)
+        if (!bare && printer->number)
+            printer->number(text, magnitude);
+        else if (!bare)
             text_add(text, "%" PRIu64, magnitude);
         for (int k = 0; k < term->product->degree; k++) {
             text_put(text, k || !bare ? " * " : "");
-            print_atom(text, term->product->atoms[k], context);
+            printer->atom(text, term->product->atoms[k], printer->context);
         }
     }
 }
@@ -197,6 +199,6 @@ static void print_for_people(Text *text, const Atom *atom, void *context) {
 
 char *expr_text(const Expr *e) {
     Text text = text_new(e->algebra->arena);
-    expr_print_with(&text, e, print_for_people, NULL);
+    expr_print_with(&text, e, &(ExprPrinter){print_for_people, NULL});
     return text.data;
 }

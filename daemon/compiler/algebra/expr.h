@@ -86,7 +86,12 @@ bool expr_is_multiple(const Expr *e, int64_t of);
 /* A likely value of a size, for choices that cannot change a result. */
 int64_t expr_hint(const Expr *e);
 
-/* Prints a sum of products, with each atom spelled by the caller. */
-typedef void AtomPrinter(Text *text, const Atom *atom, void *context);
-void expr_print_with(Text *text, const Expr *e, AtomPrinter *print_atom, void *context);
+typedef struct {
+    void (*atom)(Text *text, const Atom *atom, void *context);
+    void *context;
+    void (*number)(Text *text, uint64_t magnitude); /* NULL for plain digits */
+} ExprPrinter;
+
+/* Prints a sum of products. */
+void expr_print_with(Text *text, const Expr *e, const ExprPrinter *printer);
 char *expr_text(const Expr *e);

@@ -92,7 +92,7 @@ static void emit_lanes(Emitter *e, const Stage *stage) {
         any |= stores_by_lane(member);
     if (!any)
         return;
-    if (e->schedule.lanes > 1)
+    if ((e->in_lanes = e->schedule.lanes > 1))
         open_lanes(e);
     EACH (scalar, stage->scalars)
         if (by_lane(scalar))
@@ -105,8 +105,9 @@ static void emit_lanes(Emitter *e, const Stage *stage) {
     EACH (member, stage->stores)
         if (stores_by_lane(member))
             store(e, member);
-    if (e->schedule.lanes > 1)
+    if (e->in_lanes)
         line(e, "}");
+    e->in_lanes = false;
 }
 
 static void emit_work(Emitter *e, const Stage *stage) {
@@ -133,6 +134,15 @@ static void emit_work(Emitter *e, const Stage *stage) {
     }
 }
 
+/* Enough turns for about 64 bytes of loads in flight for each thread. More only cost NVRTC time. */
+static int count_unrolled(const Emitter *e, const Stage *stage) {
+    int bytes = 0;
+    EACH (scalar, stage->scalars)
+        if (scalar->kind == SCALAR_LOAD)
+            bytes += dtype_info(scalar->dtype)->bytes * (by_lane(scalar) ? e->schedule.lanes : 1);
+    return bytes <= 16 ? 4 : bytes <= 48 ? 2 : 1;
+}
+
 static void open_walk(Emitter *e, const Stage *stage) {
     const Schedule *s = &e->schedule;
     const char *steps = spell_index(e, s->steps);
@@ -149,7 +159,8 @@ static void open_walk(Emitter *e, const Stage *stage) {
         if (!expr_is_multiple(s->steps, s->along))
             line(e, "if (c == %d && r >= %s) break;", s->chunks - 1, steps);
     } else {
-        line(e, "UNROLLED_BY_4 for (index r = t; r < %s; r += %d) {", steps, s->along);
+        line(e, "UNROLLED_BY(%d) for (index r = t; r < %s; r += %d) {", count_unrolled(e, stage),
+             steps, s->along);
     }
 }
 
@@ -185,11 +196,9 @@ static void emit_stage(Emitter *e, const Stage *stage) {
     if (stage->walks)
         line(e, "}");
     EACH (total, stage->reductions)
-        for_each_lane(e, total,
-                      arena_format(arena, "reduce_threads<%s, %d, %d, %d>(%s)",
-                                   spell_combiner(total->op),
-                                   s->kind == SCHEDULE_COLUMN ? s->across : 1, s->along,
-                                   s->across * s->along, spell_use(e, total)));
+        line(e, "reduce_threads<%s, %d, %d, %d, %d>(%s%s);", spell_combiner(total->op),
+             s->kind == SCHEDULE_COLUMN ? s->across : 1, s->along, s->across * s->along,
+             by_lane(total) ? s->lanes : 1, by_lane(total) ? "" : "&", spell_name(e, total));
 }
 
 static void emit_coordinates(Emitter *e) {

@@ -20,7 +20,9 @@ typedef struct {
     LIST(const Expr *) narrow;   /* it is right only while these are at most NARROW_LIMIT */
 } Kernel;
 
-/* NULL if the group stores nothing. */
+/* NULL if the group stores nothing. Its statements are not CUDA until share_sources() has run. */
 Kernel *emit_kernel(const Fusion *f, const Group *group);
+/* Takes all of a plan's kernels; NULL among them is passed over. */
+void share_sources(Program *p, Kernel **kernels, size_t count);
 /* With a capacity, the kernel takes a table of that many sets of parameters; see Launch. */
 const char *kernel_source(Arena *arena, const Kernel *kernel, int capacity);

@@ -33,6 +33,7 @@ typedef struct {
     Kernel *kernel;
     Text text;
     int depth, names;
+    bool in_lanes; /* the numbers in an index there must stay constants, for unrolling to pay */
 } Emitter;
 
 /* stages.c */
@@ -40,6 +41,9 @@ void emitter_plan_stages(Emitter *e);
 /* The address of lane 0, if the lanes make one aligned access; else NULL. */
 const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr *address,
                                  const Scalar *mask);
+
+/* share.c: stands for an index's number (I64) or a float's bits (F32) until share_sources(). */
+const char *literal_mark(Arena *arena, DType dtype, uint64_t bits);
 
 /* spell.c: each returns a piece of CUDA. */
 const char *spell_type(DType dtype);        /* in registers */

@@ -1,6 +1,7 @@
 /* How types, numbers, indices and scalars are written in CUDA. */
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "daemon/compiler/emit/emitter.h"
 
@@ -75,7 +76,7 @@ static void print_size_atom(Text *text, const Atom *atom, void *e) {
 
 static const char *spell_size(Emitter *e, const Expr *size) {
     Text text = text_new(e->p->arena);
-    expr_print_with(&text, size, print_size_atom, e);
+    expr_print_with(&text, size, &(ExprPrinter){print_size_atom, e});
     return text.data;
 }
 
@@ -90,11 +91,16 @@ static void print_index_atom(Text *text, const Atom *atom, void *context) {
         text_put(text, spell_use(e, body_atom(e->body, atom)));
 }
 
+static void print_index_number(Text *text, uint64_t magnitude) {
+    text_put(text, literal_mark(text->arena, I64, magnitude));
+}
+
 const char *spell_index(Emitter *e, const Expr *index) {
     if (!(index->uses & USES_SYMBOL) && (index->min < -INT32_MAX || index->max >= INT32_MAX))
         e->kernel->wide = true;
     Text text = text_new(e->p->arena);
-    expr_print_with(&text, index, print_index_atom, e);
+    expr_print_with(&text, index,
+                    &(ExprPrinter){print_index_atom, e, e->in_lanes ? NULL : print_index_number});
     return text.data;
 }
 
@@ -140,7 +146,15 @@ const char *spell_subscripts(const Emitter *e, const Scalar *scalar, bool extent
                   lasts && (scalar->uses & USES_LANE) ? lane : "");
 }
 
+static uint32_t bits_of_float(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
 const char *spell_use(Emitter *e, const Scalar *scalar) {
+    if (scalar->kind == SCALAR_CONSTANT && scalar->dtype == F32)
+        return literal_mark(e->p->arena, F32, bits_of_float((float)scalar->constant.real));
     if (scalar->kind == SCALAR_CONSTANT)
         return spell_number(e->p->arena, scalar->dtype, scalar->constant);
     return FORMAT(e, "%s%s", spell_name(e, scalar), spell_subscripts(e, scalar, false));

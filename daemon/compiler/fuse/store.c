@@ -10,7 +10,7 @@ typedef struct {
     int readers;    /* counted through views */
     bool repeated;  /* some reader takes each element many times */
     int ops, depth; /* views count towards the second alone */
-    bool slow;
+    bool slow, divides;
 } Cost;
 
 const Expr *reduction_length(const Program *p, const Node *node) {
@@ -85,6 +85,7 @@ static void add_up(Fusion *f, Cost *costs, const Node *node) {
     Cost *cost = &costs[node->id];
     Nodes *reads = &f->of[node->id].reads;
     cost->slow = op_info(node->op)->slow;
+    cost->divides = node->op == OP_DIV || node->op == OP_SQRT || node->op == OP_RSQRT;
     for (int i = 0; i < node->count; i++) {
         Node *operand = node->operands[i];
         if (ir_class(node) == CLASS_STEP) {
@@ -98,6 +99,7 @@ static void add_up(Fusion *f, Cost *costs, const Node *node) {
             if (costs[operand->id].depth > cost->depth)
                 cost->depth = costs[operand->id].depth;
             cost->slow |= costs[operand->id].slow;
+            cost->divides |= costs[operand->id].divides;
             EACH (read, f->of[operand->id].reads)
                 add_read(f, reads, read);
         }
@@ -117,10 +119,15 @@ static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost
     if (ir_is_transparent(node))
         return false;
     int large_reads = 0;
-    EACH (read, *reads)
+    bool has_producer = false; /* a kernel that it may join, and so cost no launch */
+    EACH (read, *reads) {
         large_reads += likely_numel(f->p, read) > likely_numel(f->p, node) / 4;
+        has_producer |= read->op != OP_INPUT;
+    }
     bool costly = cost->slow || cost->ops > MAX_CHEAP_OPS;
-    return (cost->repeated && costly) || (cost->readers > 1 && (costly || large_reads > 1));
+    bool costly_to_repeat = costly || (cost->divides && has_producer);
+    return (cost->repeated && costly_to_repeat) ||
+           (cost->readers > 1 && (costly || large_reads > 1));
 }
 
 Fusion *choose_stored(Program *p) {

@@ -99,10 +99,36 @@ static bool holds(DType wide, DType narrow) {
     return w->bytes > n->bytes;
 }
 
+/* The node that supplies all of this one's elements. */
+static const Node *supplier(const Node *node) {
+    while (ir_class(node) == CLASS_VIEW || node->op == OP_COPY)
+        node = node->operands[0];
+    return node;
+}
+
+/* Models build masks from positions, and some of those masks hide nothing. */
+static bool is_always_true(const Node *node) {
+    if (node->op != OP_LE && node->op != OP_LT)
+        return false;
+    const Node *a = node->operands[0], *b = node->operands[1];
+    return a->op == OP_CONSTANT && supplier(b)->op == OP_IOTA &&
+           a->with.constant.integer < (node->op == OP_LE);
+}
+
+static Node *fold_attention(Program *p, const Node *node) {
+    const Gcd__Library *library = node->with.library;
+    const Node *bias = node->count == 4 && !library->backward ? supplier(node->operands[3]) : NULL;
+    bool is_zero = bias && bias->op == OP_CONSTANT && dtype_is_float(bias->dtype) &&
+                   bias->with.constant.real == 0;
+    return is_zero ? ir_library(p, library, 3, node->operands) : NULL;
+}
+
 static Node *fold_pointwise(Program *p, const Node *node) {
     Node *a = node->operands[0], *b = node->operands[node->count - 1];
     if (node->op == OP_WHERE && a->op == OP_CONSTANT)
         return node->operands[a->with.constant.integer ? 1 : 2];
+    if (is_always_true(node))
+        return ir_like(p, node, 1);
     if (node->op == OP_CAST && a->op == OP_CAST && a->operands[0]->dtype == node->dtype &&
         holds(a->dtype, node->dtype))
         return a->operands[0];
@@ -127,6 +153,8 @@ static Node *fold_view(Program *p, const Node *node) {
 
 static Node *simplify(Program *p, const Node *node) {
     OpClass class = ir_class(node);
+    if (node->op == OP_LIBRARY)
+        return fold_attention(p, node);
     if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE || !node->dtype)
         return NULL;
     if (expr_is(ir_numel(p, node), 0))

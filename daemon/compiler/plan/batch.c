@@ -57,8 +57,12 @@ Batches batch_kernels(const Fusion *f) {
     Table open = {0}; /* by source */
     int *last_reads = NEW_ARRAY(p->arena, int, p->inputs.count);
     memset(last_reads, -1, p->inputs.count * sizeof *last_reads);
+    Kernel **kernels = NEW_ARRAY(p->arena, Kernel *, f->groups.count);
+    EACH (group, f->groups)
+        kernels[group_at] = group_is_kernel(group) ? emit_kernel(f, group) : NULL;
+    share_sources(p, kernels, f->groups.count);
     EACH (group, f->groups) {
-        Kernel *kernel = group_is_kernel(group) ? emit_kernel(f, group) : NULL;
+        Kernel *kernel = kernels[group_at];
         const char *source = kernel ? kernel_source(p->arena, kernel, 0) : "";
         Batch **slot = (Batch **)table_slot(p->arena, &open, source, strlen(source));
         if (!kernel || !*slot || (*slot)->position <= find_latest(f, group, last_reads) ||

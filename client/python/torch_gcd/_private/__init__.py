@@ -83,13 +83,17 @@ def is_composite(op: OpOverload) -> bool:
     )
 
 
-def expand(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
+def expand(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any, on_gpu: bool) -> Any:
     """Runs a composite's definition under the mode, from inside the mode's own handler."""
-    # A handler runs with autocast off, which would lose the casts of the ops inside. An op that
-    # autograd knows as a view has none, and its results must not be made views twice.
-    is_view = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.ADInplaceOrView)
+    # A handler runs with autocast off, which would lose the casts of the ops inside. But an op that
+    # autocast knows does run so. A view has no casts, and must not be made a view twice.
+    keys = (
+        DispatchKey.AutocastCUDA if on_gpu else DispatchKey.AutocastCPU,
+        DispatchKey.ADInplaceOrView,
+    )
+    is_plain = any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
     with torch.overrides.enable_reentrant_dispatch():
-        if is_any_autocast_enabled() and not is_view:
+        if is_any_autocast_enabled() and not is_plain:
             with mode:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     with mode:
