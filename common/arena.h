@@ -51,7 +51,9 @@ void *arena_grow(Arena *arena, void *array, size_t count, size_t size)
     }
 #define PUSH(arena, list, item) APPEND(arena, (list).at, (list).count, item)
 /* Loops over a list of pointers, including those that the loop's body pushes. */
+// NOLINTBEGIN(bugprone-macro-parentheses): `item` is declared
 #define EACH(item, list)                                                                           \
     for (size_t item##_at = 0, item##_go = 1; item##_go; item##_go = 0)                            \
         for (__typeof__(*(list).at) item;                                                          \
              item##_at < (list).count && ((item) = (list).at[item##_at], 1); item##_at++)
+// NOLINTEND(bugprone-macro-parentheses)

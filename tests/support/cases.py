@@ -363,7 +363,8 @@ CASES = {
         FLOATS,
         lambda a, b, c: (
             *torch._foreach_add([a, b], [a, b * 2], alpha=2),
-            sum(y.sum() for y in torch._foreach_mul([a, b], c)),
+            *torch._foreach_mul([a.detach(), b.detach()], c.detach()),
+            *torch._foreach_div([a, b], [c, c]),
             *torch._foreach_pow(2.0, [a, b]),
             *torch._foreach_addcmul([a, b], [a, b], [a, b], [0.5, 3.0]),
             *torch._foreach_norm([a, b]),

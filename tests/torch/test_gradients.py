@@ -126,13 +126,11 @@ def test_products_are_padded(graphs, daemon):
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_a_mask_that_hides_nothing_is_dropped(first, graphs, daemon):
+def test_attention_whose_mask_hides_whole_rows(first, graphs):
     def function(q):
         mask = (torch.arange(64, device=q.device)[:, None] >= first).expand(2, 1, 64, 64)
         return F.scaled_dot_product_attention(q, q * 0.5, q, mask)
 
     q = leaf(2, 4, 64, 32, dtype=torch.bfloat16)
     check_gradients(function, q)
-    plan = daemon.run("gcd-stat", "show", graphs[0][1]["key"])
-    step = next(line for line in plan.splitlines() if line.startswith("library"))
-    assert step.partition("->")[0].count("bf16") == 3 + first
+    assert graphs[0][1]["library"] == 2

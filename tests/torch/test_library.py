@@ -22,6 +22,17 @@ class Tensor(ctypes.Structure):
     )
 
 
+def describe(tensors):
+    return (Tensor * len(tensors))(
+        *(
+            Tensor()
+            if x is None
+            else Tensor(x.data_ptr(), F32, x.dim(), tuple(x.shape), x.stride())
+            for x in tensors
+        )
+    )
+
+
 class Library:
     def __init__(self):
         self.gcd = ctypes.CDLL(programs.installed_dir() / "lib/libgcd.so")
@@ -41,20 +52,35 @@ class Library:
         self.check(status)
         return program
 
-    def run(self, program, *inputs):
-        given = (Tensor * len(inputs))(
-            *(Tensor(x.data_ptr(), F32, x.dim(), tuple(x.shape), x.stride()) for x in inputs)
+    def take(self, output):
+        if not output.dtype:
+            return None
+        result = torch.empty_strided(output.sizes[: output.rank], output.strides[: output.rank])
+        ctypes.memmove(result.data_ptr(), output.data, result.nbytes)
+        self.gcd.gcd_device_free(self.device, c_void_p(output.owned))
+        return result
+
+    def gradients(self, program, inputs, incoming):
+        outputs, gradients, tape = (
+            describe([None] * len(incoming)),
+            describe([None] * len(inputs)),
+            c_void_p(),
         )
-        output = Tensor()
+        ins, outs = c_size_t(len(inputs)), c_size_t(len(incoming))
+        self.check(
+            self.gcd.gcd_forward(program, describe(inputs), ins, outputs, outs, byref(tape), None)
+        )
+        self.check(self.gcd.gcd_backward(tape, describe(incoming), outs, gradients, ins, None))
+        return [self.take(y) for y in outputs], [self.take(g) for g in gradients]
+
+    def run(self, program, *inputs):
+        given, output = describe(inputs), Tensor()
         self.check(
             self.gcd.gcd_run(
                 program, given, c_size_t(len(inputs)), byref(output), c_size_t(1), None
             )
         )
-        result = torch.empty(output.sizes[: output.rank])
-        ctypes.memmove(result.data_ptr(), output.data, result.nbytes)
-        self.gcd.gcd_device_free(self.device, c_void_p(output.owned))
-        return result
+        return self.take(output)
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +116,39 @@ def test_call_without_stated_types(library, call):
     inputs = [torch.randn(shape) for shape in shapes]
     program = library.compile(f"{text}%y = aten.{call}\noutput %y\n")
     torch.testing.assert_close(library.run(program, *inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("call", WITHOUT_PYTORCH)
+def test_gradients_without_pytorch(library, call):
+    function, shapes = WITHOUT_PYTORCH[call]
+    text = "".join(
+        f"%{i} = input f32{list(shape)} requires_grad\n" for i, shape in enumerate(shapes)
+    )
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    expected = function(*inputs)
+    incoming = torch.randn(expected.shape)
+    _, gradients = library.gradients(
+        library.compile(f"{text}%y = aten.{call}\noutput %y\n"), inputs, [incoming]
+    )
+    torch.testing.assert_close(
+        gradients, torch.autograd.grad(expected, inputs, incoming), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_gradients_that_are_absent(library):
+    program = library.compile(
+        "symbol n\n%x = input f32[n] requires_grad\n%c = input f32[n]\n%w = input f32[n] requires_grad\n"
+        "%a = aten.mul.Tensor(%x, %c)\n%b = aten.exp(%w)\n%k = no_grad aten.neg(%w)\noutput %a, %b, %k"
+    )
+    _, c, w, g = inputs = torch.randn(4, 5)
+    for incoming, expected in [
+        ([g, None, g], [g * c, None, None]),
+        ([None, g, None], [None, None, g * w.exp()]),
+        ([None, None, None], [None, None, None]),
+    ]:
+        torch.testing.assert_close(library.gradients(program, inputs[:3], incoming)[1], expected)
+    with pytest.raises(RuntimeError, match=r"a gradient .* is f32\[4\].* the graph takes f32\[5\]"):
+        library.gradients(program, inputs[:3], [g[:4], None, None])
 
 
 def test_one_program_serves_every_size_and_alignment(library):

@@ -43,8 +43,9 @@ def _is_number(constant: torch.Tensor) -> bool:
     return not _private.is_fake(constant) and constant.is_cpu and constant.numel() == 1
 
 
-def _is_broadcast_last(fake: torch.Tensor) -> bool:
-    return any(isinstance(stride, int) and not stride for stride in fake.stride()[-1:])
+def _masks_rows(mask: torch.Tensor | None) -> bool:
+    strides = mask.stride() if mask is not None and mask.dtype == torch.bool else ()
+    return any(isinstance(stride, int) and not stride for stride in strides[-1:])
 
 
 def _is_differentiable(fake: Any) -> bool:
@@ -120,17 +121,17 @@ class _Recorder(_private.TorchDispatchMode):
     def attend(self, named: dict[str, Any]) -> Any:
         """Which kernel computes attention is PyTorch's to decide, by what it would see in eager."""
         op, mask = aten.scaled_dot_product_attention.default, named.get("attn_mask")
-        # No fused kernel takes a mask that is broadcast along the keys. They do take its copy, and
-        # the result then gets the strides that the unfused one has.
+        # No fused kernel takes a mask that is broadcast along the keys. Such a mask only zeroes
+        # whole rows, which can be done afterwards, at the strides that the unfused result has.
         is_short = named["query"].dtype in (torch.float16, torch.bfloat16)
-        widens = self.on_gpu and is_short and mask is not None and _is_broadcast_last(mask)
-        if widens:
-            with self:
-                named["attn_mask"] = aten.clone(mask, memory_format=torch.contiguous_format)
+        rows = named.pop("attn_mask") if self.on_gpu and is_short and _masks_rows(mask) else None
         with _private.requiring_grad([x for x in named.values() if self.is_tracked(x)]):
             result = _private.expand(self, op, (), named, self.on_gpu)
+        if rows is None:
+            return result
         with self:
-            return aten.clone(result, memory_format=torch.contiguous_format) if widens else result
+            result = aten.mul(result, aten.slice(rows, -1, 0, 1))
+            return aten.clone(result, memory_format=torch.contiguous_format)
 
     def track(self, call: Call) -> None:
         """The daemon differentiates what a plan holds, and would not miss a gradient elsewhere."""

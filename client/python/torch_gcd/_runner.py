@@ -1,6 +1,7 @@
 """Calls a compiled graph: passes its inputs, joins it to autograd and builds its outputs."""
 
 import enum
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,7 +126,12 @@ class Runner:
                 raise NotDirect("mismatch", "eager differs on which outputs require a gradient")
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_program": None}
+        with _private.outside_tracing():
+            return self.__dict__ | {"_program": None, "_constants": pickle.dumps(self._constants)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with _private.outside_tracing():
+            self.__dict__.update(state, _constants=pickle.loads(state["_constants"]))
 
     def load(self) -> None:
         self._program, summary = _daemon.compile_graph(self._source, self._device)

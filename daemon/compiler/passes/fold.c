@@ -101,7 +101,7 @@ static bool holds(DType wide, DType narrow) {
 
 /* The node that supplies all of this one's elements. */
 static const Node *supplier(const Node *node) {
-    while (ir_class(node) == CLASS_VIEW || node->op == OP_COPY)
+    while (ir_class(node) == CLASS_VIEW)
         node = node->operands[0];
     return node;
 }
@@ -113,14 +113,6 @@ static bool is_always_true(const Node *node) {
     const Node *a = node->operands[0], *b = node->operands[1];
     return a->op == OP_CONSTANT && supplier(b)->op == OP_IOTA &&
            a->with.constant.integer < (node->op == OP_LE);
-}
-
-static Node *fold_attention(Program *p, const Node *node) {
-    const Gcd__Library *library = node->with.library;
-    const Node *bias = node->count == 4 && !library->backward ? supplier(node->operands[3]) : NULL;
-    bool is_zero = bias && bias->op == OP_CONSTANT && dtype_is_float(bias->dtype) &&
-                   bias->with.constant.real == 0;
-    return is_zero ? ir_library(p, library, 3, node->operands) : NULL;
 }
 
 static Node *fold_pointwise(Program *p, const Node *node) {
@@ -153,8 +145,6 @@ static Node *fold_view(Program *p, const Node *node) {
 
 static Node *simplify(Program *p, const Node *node) {
     OpClass class = ir_class(node);
-    if (node->op == OP_LIBRARY)
-        return fold_attention(p, node);
     if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE || !node->dtype)
         return NULL;
     if (expr_is(ir_numel(p, node), 0))

@@ -48,6 +48,7 @@ def shim_library(device: torch.device) -> str:
 
 # Tensors and ops
 
+outside_tracing = _disable_current_modes
 PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 
 
@@ -68,7 +69,7 @@ def storage_of(tensor: torch.Tensor) -> int | None:
 
 
 def number_in(tensor: torch.Tensor) -> Any:
-    with _disable_current_modes():
+    with outside_tracing():
         return tensor.item()
 
 
