@@ -106,11 +106,13 @@ def test_not_a_graph(shared, text, complaint):
     assert complaint in shared.emulate(text, status=1)
 
 
-def test_any_call_gets_a_plan_or_a_plain_refusal(shared):
+@pytest.mark.parametrize("role", ["", " requires_grad"], ids=["inference", "training"])
+def test_any_call_gets_a_plan_or_a_plain_refusal(shared, role):
     """Calls every rule with arguments drawn at random, nearly all of them wrong."""
     rng, pid = random.Random(0), shared.stats()["pid"]
-    inputs = "symbol n from 0\n%a = input f32[2, 3, 4, 4]\n%b = input i64[4]\n%c = input bool[]\n"
-    inputs += "%d = input bf16[n, 4]\n%e = input f32[4, 4]\n%f = input f32[0, 4]\n"
+    inputs = "symbol n from 0\n%b = input i64[4]\n%c = input bool[]\n%seed = input i64[] seed\n"
+    floats = {"a": "f32[2, 3, 4, 4]", "d": "bf16[n, 4]", "e": "f32[4, 4]", "f": "f32[0, 4]"}
+    inputs += "".join(f"%{name} = input {kind}{role}\n" for name, kind in floats.items())
     tensors = ["%a", "%a", "%b", "%c", "%d", "%e", "%e", "%f"]
     others = "0 1 -1 2 n 0.5 nan true false none f32 i8"
     others += " [] [0] [1] [4] [2,2] [-1,n] [1,0] [%e,%f] [none,%b]"
@@ -172,15 +174,64 @@ def test_skipping_a_pass_changes_the_plan_and_not_the_results(shared, name):
     assert numbers_in(shared.emulate(TOUR, f"--skip={name}")) == pytest.approx(expected, rel=1e-3)
 
 
+TRAINING = """
+%seed = input i64[] seed
+%x = input f16[256, 257] requires_grad
+%w = input f16[256, 257] requires_grad
+%table = input f32[2, 256] requires_grad
+%rows = input i64[256]
+%idle = input f32[24] requires_grad
+%y = aten.linear(%x, %w)
+%e = aten.embedding(%table, %rows)
+%sum = aten.add.Tensor(%y, %e)
+%normal = recompute 1 aten.layer_norm(%sum, [256])
+%active = recompute 1 aten.gelu(%normal)
+%kept = aten.dropout(%active, 0.25, true)
+%logs = aten.log_softmax.int(%kept, 1)
+%loss = aten.nll_loss(%logs, %rows, none, 2)
+%a, %b = aten.split_with_sizes(%table, [64, 192], 1)
+%c, %d = aten._foreach_exp([%a, %b])
+output %loss, %c, %d
+"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fold",
+        "cse",
+        "dead_code",
+        "pad_products",
+        "recompute",
+        "elide_copies",
+        "inline",
+        "fuse",
+        "share_sources",
+        "batch_kernels",
+    ],
+)
+def test_skipping_a_pass_keeps_the_gradients(shared, name):
+    whole = shared.emulate(TRAINING)
+    assert "gradient of input 5: none" in whole
+    dump = shared.emulate(TRAINING, "--dump")
+    assert (
+        passes_in(dump)[name] > 0 and shared.emulate(TRAINING, "--dump", f"--skip={name}") != dump
+    )
+    for skipped in (name, f"{name}:0-{passes_in(dump)[name] // 2}"):
+        printed = shared.emulate(TRAINING, f"--skip={skipped}")
+        assert numbers_in(printed) == pytest.approx(numbers_in(whole), rel=1e-3, abs=1e-3)
+
+
 def test_unknown_pass(shared):
     assert "the passes are: lower fold" in shared.emulate(TOUR, "--skip=folding", status=1)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_nvrtc_compiles_for(shared, target):
-    assert f"kernels for {target}" in shared.run(
-        "gcd-run", "--compile-only", "--target", target, "-", text=TOUR
-    )
+    for text in (TOUR, TRAINING):
+        assert f"kernels for {target}" in shared.run(
+            "gcd-run", "--compile-only", "--target", target, "-", text=text
+        )
 
 
 def test_huge_tensors_get_wide_indices(shared):
@@ -201,7 +252,7 @@ def test_long_chain(shared):
 
 
 @pytest.mark.skipif(not programs.sanitized_dir(), reason="a wheel has no unit tests")
-@pytest.mark.parametrize("name", ["algebra", "formats", "verify"])
+@pytest.mark.parametrize("name", ["algebra", "formats", "min_cut", "verify"])
 def test_unit(name):
     subprocess.run([programs.sanitized_dir() / f"tests/unit/test_{name}"], check=True)
 

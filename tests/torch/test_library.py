@@ -137,8 +137,14 @@ def test_gradients_without_pytorch(library, call):
 
 def test_gradients_that_are_absent(library):
     program = library.compile(
-        "symbol n\n%x = input f32[n] requires_grad\n%c = input f32[n]\n%w = input f32[n] requires_grad\n"
-        "%a = aten.mul.Tensor(%x, %c)\n%b = aten.exp(%w)\n%k = no_grad aten.neg(%w)\noutput %a, %b, %k"
+        """symbol n
+        %x = input f32[n] requires_grad
+        %c = input f32[n]
+        %w = input f32[n] requires_grad
+        %a = aten.mul.Tensor(%x, %c)
+        %b = aten.exp(%w)
+        %k = no_grad aten.neg(%w)
+        output %a, %b, %k"""
     )
     _, c, w, g = inputs = torch.randn(4, 5)
     for incoming, expected in [

@@ -1,4 +1,4 @@
 cmocka = dependency('cmocka')
-foreach name : ['algebra', 'formats', 'verify']
+foreach name : ['algebra', 'formats', 'min_cut', 'verify']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [compiler, cmocka]))
 endforeach

@@ -6,17 +6,20 @@
 #include "common/dtype.h"
 #include "common/graph.h"
 
-static const char every_feature[] = "allow tf32\n"
-                                    "allow reduced_precision_sums\n"
-                                    "default f64\n"
-                                    "symbol s0 from -2 to 9\n"
-                                    "%0 = input bf16[s0, min(s0 * 2, 7) // (s0 + 1)]{1, s0 % 3}\n"
-                                    "%1 = input s0\n"
-                                    "%2, %3 = opaque my.op.overload(%0, [1, (2), s0, none], -0.0, "
-                                    "1e+300, nan, -inf, true, \"word\", i8)"
-                                    " writes %0 : f32[2]{1}, bf16[]+4 in %0\n"
-                                    "aten.nothing([], -9223372036854775808)\n"
-                                    "output %3, s0 + -1, 5\n";
+static const char every_feature[] =
+    "allow tf32\n"
+    "allow reduced_precision_sums\n"
+    "require determinism\n"
+    "default f64\n"
+    "symbol s0 from -2 to 9\n"
+    "%0 = input bf16[s0, min(s0 * 2, 7) // (s0 + 1)]{1, s0 % 3} requires_grad\n"
+    "%1 = input s0\n"
+    "%2 = input i64[] seed\n"
+    "%3, %4 = no_grad recompute 7 opaque my.op.overload(%0, [1, (2), s0, none], -0.0, "
+    "1e+300, nan, -inf, true, \"word\", i8)"
+    " writes %0 : f32[2]{1}, bf16[]+4 in %0\n"
+    "aten.nothing([], -9223372036854775808)\n"
+    "output %3, s0 + -1, 5\n";
 
 ARENA_TEST(text_survives_parsing_packing_and_printing) {
     Graph *graph = graph_parse(arena, every_feature, strlen(every_feature)).graph;

@@ -179,7 +179,7 @@ class Runner:
     def _alias(self, position: int, made: list[Any], tensors: list[torch.Tensor]) -> torch.Tensor:
         """Views are made here, so that autograd knows of them."""
         kind, origin = made[position][:2]
-        base = made[origin] if kind == _VIEW_OF_OUTPUT else tensors[origin]
+        base: torch.Tensor = made[origin] if kind == _VIEW_OF_OUTPUT else tensors[origin]
         tracking = self._tracking[position]
         if kind == _INPUT:
             return base

@@ -78,7 +78,8 @@ def compile_parts(
         "enable_remote_autograd_cache": False,
     }
     tag = f"{torch.compiler.config.cache_key_tag} {cache_tag}"
-    with config.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):
+    tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
+    with config.patch(settings), tagged:
         return backend(module, inputs)
 
 
