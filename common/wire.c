@@ -52,7 +52,7 @@ void wire_require_known_fields(Arena *arena, const ProtobufCMessage *message) {
         } else if (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF) {
             count = count && *(const uint32_t *)quantifier == field->id;
         }
-        for (size_t i = 0; i < count; i++)
+        for (size_t i = 0; inner && i < count; i++)
             wire_require_known_fields(arena, inner[i]);
     }
 }

@@ -103,6 +103,7 @@ gcd_value gcd_graph_parameter(gcd_graph *graph, gcd_dtype dtype, int rank, const
     return graph ? graph->values++ : -1;
 }
 
+// NOLINTBEGIN(clang-analyzer-valist.Uninitialized): gcd_graph_call() has started the list
 static void add_call(void *context) {
     const Edit *edit = context;
     Text *text = &edit->graph->calls;
@@ -122,6 +123,7 @@ static void add_call(void *context) {
     }
     text_put(text, "\n");
 }
+// NOLINTEND(clang-analyzer-valist.Uninitialized)
 
 gcd_value gcd_graph_call(gcd_graph *graph, const char *format, ...) {
     va_list args;

@@ -129,8 +129,8 @@ static bool open_driver(Gpu *gpu, Error *error) {
     FUNCTIONS(X)
 #undef X
     if (!complete)
-        return error_set(error, ERROR_DEVICE, "no usable NVIDIA driver: %s", dlerror());
-    return check(gpu, gpu->cuInit(0), "start the NVIDIA driver", error) &&
+        error_set(error, ERROR_DEVICE, "no usable NVIDIA driver: %s", dlerror());
+    return complete && check(gpu, gpu->cuInit(0), "start the NVIDIA driver", error) &&
            check(gpu, gpu->cuDriverGetVersion(&gpu->driver_version), "ask the driver's version",
                  error);
 }

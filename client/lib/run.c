@@ -60,7 +60,8 @@ static void run_launch(Run *r, const Gcd__Launch *launch) {
             arena_fail(&r->arena, ERROR_UNSUPPORTED, "a kernel needs over 2^31 blocks");
         blocks += more > 0 ? more : 0;
     }
-    for (size_t i = used; launch->capacity && i < used / launch->n_parts * launch->capacity; i++)
+    size_t row = 1 + launch->parts[0]->n_buffers + launch->parts[0]->n_integers;
+    for (size_t i = used; i < row * launch->capacity; i++)
         words[i] = UINT64_MAX;
     for (size_t i = 0; i < (launch->capacity ? 1 : used); i++)
         parameters[i] = &words[i];

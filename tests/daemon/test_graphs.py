@@ -89,6 +89,10 @@ MISTAKES = {
     "%y = aten.relu(3)": "argument 0 must be a tensor",
     "%y = aten.relu(%x, %x)": "takes at most 1 arguments",
     "%y = aten.relu(%x) : f16[4, 8]": r"stated to be f16\[4, 8\], and works out as f32\[4, 8\]",
+    "%y = input i64[2] requires_grad": "input 1: only a float tensor can require a gradient",
+    "%y = input i64[2] seed": r"input 1: a seed must be an i64\[\]",
+    "%y = aten.dropout(%x, 0.5, true)": "line 2: .* the graph has no seed",
+    "%y = recompute 0 aten.relu(%x)": "line 2: regions are numbered from 1",
     "symbol n\n%y = aten.zeros([n])": "symbol 0 is no input's size",
 }
 

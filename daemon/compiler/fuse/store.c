@@ -51,9 +51,10 @@ static bool is_earlier_operand(const Node *node, int position) {
 static void count_readers(Fusion *f, Cost *costs) {
     const Program *p = f->p;
     EACH (output, p->outputs) {
-        NodeFacts *facts = output->node ? &f->of[output->node->place.base->id] : NULL;
-        if (facts)
-            facts->escapes = facts->returned = true;
+        if (!output->node)
+            continue;
+        NodeFacts *facts = &f->of[output->node->place.base->id];
+        facts->escapes = facts->returned = true;
     }
     for (size_t n = p->nodes.count; n-- > 0;) {
         const Node *node = p->nodes.at[n];

@@ -117,7 +117,7 @@ void lower_opaque(Site *s, const char *reason) {
     for (size_t i = 0; i < call->n_types; i++) {
         Layout layout = layout_of_type(p, call->types[i]);
         Value *value;
-        if (call->types[i]->storage_case)
+        if (!step || call->types[i]->storage_case)
             value = value_strided(p, s->values->at[call->types[i]->shares], layout);
         else
             value = take_result(s, step, made++, layout);

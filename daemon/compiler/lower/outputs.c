@@ -173,9 +173,10 @@ static Lineage choose_incoming(Ending *e) {
     const Options *options = p->job->options;
     Values differentiable = {0};
     bool has_loss = false;
-    EACH (export, p->outputs) {
+    EACH (value, e->outputs) {
+        const Export *export = p->outputs.at[value_at];
         if (export->primal)
-            PUSH(p->arena, differentiable, e->outputs.at[export_at]);
+            PUSH(p->arena, differentiable, value);
         has_loss |= export->primal && !export->sizes.rank;
     }
     p->incoming = NEW_ARRAY(p->arena, bool, differentiable.count);

@@ -14,7 +14,8 @@ typedef struct {
     Batches batches;
     Buffer **buffer_of; /* by node id */
     Nodes *results;     /* by a step's id */
-    Buffers inputs, buffers;
+    Buffer *inputs;
+    Buffers buffers, freed_inputs;
     Table narrow;
 } Planner;
 
@@ -22,7 +23,7 @@ typedef struct {
 
 static Buffer *buffer_of(const Planner *n, const Node *node) {
     if (node->op == OP_INPUT || node->op == OP_WRITE)
-        return n->inputs.at[node->with.position];
+        return &n->inputs[node->with.position];
     if (node->op == OP_MUTATED || node->op == OP_SCATTER)
         return buffer_of(n, node->operands[node->op == OP_MUTATED]);
     return n->buffer_of[node->id];
@@ -197,9 +198,8 @@ static void add_work(Planner *n, const Batch *batch) {
 static void add_steps(Planner *n) {
     Buffers *born = NEW_ARRAY(n->arena, Buffers, n->batches.count + 1);
     Buffers *dying = NEW_ARRAY(n->arena, Buffers, n->batches.count + 1);
-    EACH (buffer, n->inputs)
-        if (n->p->is_backward && !n->p->inputs.at[buffer_at]->scalar)
-            PUSH(n->arena, dying[buffer->last], buffer);
+    EACH (buffer, n->freed_inputs)
+        PUSH(n->arena, dying[buffer->last], buffer);
     EACH (buffer, n->buffers) {
         if (!buffer->given && !buffer->ancestor)
             PUSH(n->arena, born[buffer->first], buffer);
@@ -229,9 +229,11 @@ static void add_input(Planner *n, const Import *import) {
         input->kind_case = GCD__INPUT__KIND_SCALAR;
         input->scalar = size_of(n->sizes, import->scalar);
     }
-    Buffer buffer = {import->dtype, dims_span(n->p->algebra, &import->sizes, &import->strides),
-                     .given = true, .number = (int)n->inputs.count};
-    PUSH(n->arena, n->inputs, arena_copy(n->arena, &buffer, sizeof buffer));
+    Buffer *buffer = &n->inputs[n->plan->n_inputs];
+    *buffer = (Buffer){import->dtype, dims_span(n->p->algebra, &import->sizes, &import->strides),
+                       .given = true, .number = (int)n->plan->n_inputs};
+    if (n->p->is_backward && !import->scalar)
+        PUSH(n->arena, n->freed_inputs, buffer);
     ADD(n->arena, n->plan, inputs, parameter);
     ADD(n->arena, n->plan, buffers, MESSAGE(n->arena, buffer));
 }
@@ -247,7 +249,7 @@ static void add_output(Planner *n, const Export *export) {
     if (export->scalar || export->kind == GCD__OUTPUT__KIND__NONE)
         return;
     Buffer *buffer =
-        export->node ? buffer_of(n, export->node->place.base) : n->inputs.at[export->base];
+        export->node ? buffer_of(n, export->node->place.base) : &n->inputs[export->base];
     output->view = make_view(
         n, buffer,
         size_type_of(n->sizes, export->dtype, &export->sizes, &export->strides, export->offset));
@@ -280,13 +282,14 @@ Plan *plan_program(const Fusion *f, Assembly *assembly) {
                  &sizes,
                  batch_kernels(f),
                  NEW_ARRAY(p->arena, Buffer *, p->nodes.count),
-                 NEW_ARRAY(p->arena, Nodes, p->nodes.count)};
+                 NEW_ARRAY(p->arena, Nodes, p->nodes.count),
+                 NEW_ARRAY(p->arena, Buffer, p->inputs.count)};
     n.plan->symbols = p->job->graph->symbols;
     n.plan->n_symbols = p->job->graph->n_symbols;
     EACH (import, p->inputs)
         add_input(&n, import);
     find_lives(&n);
-    reuse_buffers(p->job, n.buffers, p->is_backward ? n.inputs : (Buffers){0}, n.batches.count);
+    reuse_buffers(p->job, n.buffers, n.freed_inputs, n.batches.count);
     number_buffers(&n);
     add_steps(&n);
     EACH (output, p->outputs)
