@@ -193,7 +193,7 @@ TRAINING = """
 %kept = aten.dropout(%active, 0.25, true)
 %logs = aten.log_softmax.int(%kept, 1)
 %loss = aten.nll_loss(%logs, %rows, none, 2)
-%a, %b = aten.split_with_sizes(%table, [64, 192], 1)
+%first, %a, %b = aten.split_with_sizes(%table, [8, 56, 192], 1)
 %c, %d = aten._foreach_exp([%a, %b])
 output %loss, %c, %d
 """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -36,7 +37,8 @@ class Site:
 
     def environment(self, **more):
         inherited = {name: value for name, value in os.environ.items() if name != "GCD_TARGET"}
-        return inherited | self.settings | more
+        # LeakSanitizer can crash on the thread-local memory of a kernel that has been unloaded.
+        return inherited | {"ASAN_OPTIONS": "intercept_tls_get_addr=0"} | self.settings | more
 
     def start(self, program, *args, env=None):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -50,7 +52,7 @@ class Site:
         out, err = (data.decode(errors="replace") for data in process.communicate(given, 600))
         assert "Sanitizer" not in err and "runtime error" not in err, err
         assert status is None or process.returncode == status, out + err
-        return out if status == 0 else err
+        return out if status == 0 else re.sub(r"==\d+==WARNING: .*swapcontext.*\n", "", err)
 
     def emulate(self, text, *flags, status=0):
         return self.run("gcd-run", "--target", "emu", *flags, "-", text=text, status=status)
