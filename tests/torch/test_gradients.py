@@ -60,9 +60,14 @@ def test_in_narrower_floats(name, dtype):
     check_gradients(*prepare(name, dtype), narrowest=narrowest_of(name, dtype))
 
 
+def traceable_dtype(name):
+    """For float64, PyTorch traces one result of its CPU attention with the wrong dtype."""
+    return torch.float32 if name == "attention" else torch.float64
+
+
 @pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 8)))
 def test_the_routes_agree(name):
-    function, *args = prepare(name, torch.float64)
+    function, *args = prepare(name, traceable_dtype(name))
     direct, aot = (
         differentiate(
             torch.compile(function, backend="gcd", options={"route": route}), copies(args)
@@ -75,7 +80,7 @@ def test_the_routes_agree(name):
 @pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 10)))
 def test_symbolic_sizes(name):
     check_gradients(
-        *prepare(name, torch.float64),
+        *prepare(name, traceable_dtype(name)),
         route="auto",
         dynamic=True,
         narrowest=narrowest_of(name, torch.float64),
