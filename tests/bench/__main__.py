@@ -40,9 +40,7 @@ def run_workload(name, backends, repeats, directory):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
                     run = child.submit(in_child, site.settings | caches, name, backend, turn == 0)
                     runs[backend].append(run.result())
-                print(
-                    f"{name}, {backend}: {runs[backend][-1]['first_step']:.2f} s", file=sys.stderr
-                )
+                print(name, backend, report.progress(runs[backend][-1]), file=sys.stderr)
     finally:
         site.close()
     floor = statistics.median(run["first_step"] for run in runs["eager"])

@@ -9,6 +9,12 @@ def inside_gcd(run):
     return sum(run["stats"][f"{phase}_seconds"] for phase in PHASES)
 
 
+def progress(run):
+    """So that a run which is cut short has said what it knew."""
+    fields = ("first_step", "step_ms", "kernel_ms", "peak_mib")
+    return ", ".join(f"{field} {run[field]:.2f}" for field in fields if field in run)
+
+
 def summarise(runs, floor):
     """One backend's figures. The floor is noisy, so gcd never counts as less than it spent."""
 
