@@ -93,6 +93,7 @@ compiler_sources = files(
   'daemon/compiler/lower/rules_norm.c',
   'daemon/compiler/lower/rules_pool.c',
   'daemon/compiler/lower/rules_random.c',
+  'daemon/compiler/lower/rules_rearrange.c',
   'daemon/compiler/lower/rules_reduction.c',
   'daemon/compiler/lower/rules_softmax.c',
   'daemon/compiler/lower/rules_view.c',

@@ -196,6 +196,11 @@ static Item *parse_item(Parser *p) {
     } else if (seen_dtype(p)) {
         item->kind_case = GCD__ITEM__KIND_DTYPE;
         item->dtype = (Gcd__DType)dtype_named(lexer_take(lexer).text);
+    } else if (lexer_accept(lexer, "real")) {
+        item->kind_case = GCD__ITEM__KIND_REAL_BITS;
+        lexer_expect(lexer, "(");
+        item->real_bits = parse_size(p);
+        lexer_expect(lexer, ")");
     } else if (!lexer_accept(lexer, "none")) {
         parse_number(p, item);
     }
@@ -233,7 +238,8 @@ static void parse_default(Parser *p) {
 }
 
 static void parse_symbol(Parser *p) {
-    static const char *const reserved[] = {"none", "true", "false", "inf", "nan", "min", "max"};
+    static const char *const reserved[] = {"none", "true", "false", "inf",
+                                           "nan",  "min",  "max",   "real"};
     bool taken = seen_dtype(p);
     for (size_t i = 0; i < COUNT_OF(reserved); i++)
         taken |= lexer_sees(p->lexer, reserved[i]);

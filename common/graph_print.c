@@ -21,6 +21,11 @@ static void print_item(Text *text, const Graph *graph, const Item *item) {
         text_put(text, constant ? ")" : "");
         break;
     }
+    case GCD__ITEM__KIND_REAL_BITS:
+        text_put(text, "real(");
+        size_print(text, graph->exprs, item->real_bits);
+        text_put(text, ")");
+        break;
     default: text_put(text, "none");
     }
 }

@@ -108,6 +108,8 @@ static void check_item(const Validator *v, const Item *item) {
         check_value(v, item->value);
     else if (item->kind_case == GCD__ITEM__KIND_SIZE)
         check_size(v, item->size);
+    else if (item->kind_case == GCD__ITEM__KIND_REAL_BITS)
+        check_size(v, item->real_bits);
     else if (item->kind_case == GCD__ITEM__KIND_DTYPE)
         REQUIRE(v, dtype_is_valid(item->dtype), "unknown dtype %d", item->dtype);
     else if (item->kind_case == GCD__ITEM__KIND_WORD)

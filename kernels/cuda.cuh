@@ -12,6 +12,10 @@ DEVICE float float_from_bits(unsigned bits) {
     return __uint_as_float(bits);
 }
 
+DEVICE double double_from_bits(long long bits) {
+    return __longlong_as_double(bits);
+}
+
 DEVICE unsigned bits_of_float(float x) {
     return __float_as_uint(x);
 }
@@ -54,6 +58,10 @@ DEVICE T shuffle(T value, int source) {
 template <class T>
 DEVICE void add_atomically(T &place, T x) {
     atomicAdd(&place, x);
+}
+
+DEVICE void add_atomically(long long &place, long long x) {
+    atomicAdd(reinterpret_cast<unsigned long long *>(&place), x);
 }
 
 DEVICE void barrier() {

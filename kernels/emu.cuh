@@ -55,6 +55,10 @@ inline float float_from_bits(unsigned bits) {
     return __builtin_bit_cast(float, bits);
 }
 
+inline double double_from_bits(long long bits) {
+    return __builtin_bit_cast(double, bits);
+}
+
 inline unsigned bits_of_float(float x) {
     return __builtin_bit_cast(unsigned, x);
 }
@@ -102,7 +106,10 @@ T shuffle(T value, int source) {
 // Blocks run one after another.
 template <class T>
 void add_atomically(T &place, T x) {
-    place += x;
+    if constexpr (T(0.5) != 0)
+        place += x;
+    else
+        __builtin_add_overflow(place, x, &place);
 }
 
 inline void barrier() {

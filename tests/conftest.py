@@ -1,10 +1,13 @@
 import ctypes
+from collections import Counter
 
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run whole sweeps, not seeded slices")
+    parser.addoption("--opinfo", action="store_true", help="run all of PyTorch's op database")
+    parser.addoption("--samples", type=int, help="at most this many samples of each of its entries")
 
 
 def _has_gpu():
@@ -16,10 +19,23 @@ def _has_gpu():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    for mark in ("full", "opinfo"):
+        if not config.getoption(f"--{mark}"):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
     if not _has_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """An entry of the op database counts by its worst dtype."""
+    outcomes = {}
+    for report in terminalreporter.stats.get("passed", []):
+        for name, outcome in (value for key, value in report.user_properties if key == "opinfo"):
+            outcomes[name] = max(outcomes.get(name, ""), outcome)
+    if config.getoption("--opinfo"):
+        terminalreporter.write_line(
+            f"entries of the op database: {dict(Counter(outcomes.values()))}"
+        )

@@ -12,5 +12,5 @@ typedef struct {
 
 /* The graph must have passed graph_validate(). `dump`, unless NULL, gets it after each stage. */
 Compilation compile(Arena *arena, const Graph *graph, const Options *options, Text *dump);
-/* The names of the ops that have a rule, one on each line. */
+/* A line for each op that has a rule: its name, and "compile" or "library". */
 void compiler_list_ops(Text *text);

@@ -359,6 +359,75 @@ CASES = {
         (2, 4, 16, 16),
         (4, 16, 16),
     ),
+    "scatters": (
+        ALL,
+        lambda x, y: (
+            x.scatter(1, indices(24, 4, 3), y[:4, :3]),
+            x.scatter(1, indices(24, 4, 3), 1),
+            x.index_copy(1, indices(24, 5), y[:, :5]),
+            x.index_fill(0, indices(6, 3) - 2, 1),
+            x.index_put((indices(6, 4), indices(24, 4) - 9), y[0, :4]),
+            x.index_put((x > y,), y[0, 0]),
+        ),
+        M,
+        M,
+    ),
+    "scattered_sums": (
+        NUMBERS,
+        lambda x, y: (
+            x.scatter_add(0, indices(2, 6, 24), y),
+            x.index_add(0, indices(2, 6), y, alpha=2),
+            x.index_put((indices(3, 5),), y[0], accumulate=True),
+        ),
+        M,
+        M,
+    ),
+    "replaced_views": (
+        NUMBERS,
+        lambda x, y: (
+            x.slice_scatter(y[:, :4], 1, 3, 11, 2),
+            x.select_scatter(y[1], 0, -2),
+            torch.t_copy(x),
+        ),
+        M,
+        M,
+    ),
+    "rolls_and_edges": (
+        FLOATS,
+        lambda x: (
+            x.roll(5),
+            x.roll((1, -7), (0, 2)),
+            F.pad(x, (3, 1, 2, 4), "reflect"),
+            F.pad(x, (2, 20), "replicate"),
+        ),
+        CUBE,
+    ),
+    "gates": (
+        FLOATS,
+        lambda x, w: (
+            F.glu(x),
+            F.prelu(x, w),
+            F.threshold(x, 0.5, 2.0),
+            F.logsigmoid(x),
+            x.frac(),
+            x.deg2rad(),
+            (1 / x).nan_to_num(1, 2, 3),
+        ),
+        M,
+        (24,),
+    ),
+    "robust_losses": (
+        FLOATS,
+        lambda x, y: (
+            F.smooth_l1_loss(x, y, beta=0.5),
+            F.huber_loss(x, y, "none", 2.0),
+            F.binary_cross_entropy_with_logits(
+                x, y.sigmoid(), y[0].detach(), pos_weight=y[1].detach().abs()
+            ),
+        ),
+        M,
+        M,
+    ),
     "lists": (
         FLOATS,
         lambda a, b, c: (

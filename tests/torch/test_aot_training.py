@@ -59,7 +59,7 @@ def test_a_subclass_trains_through_aot():
 
 def test_opaque_steps_without_a_gradient_stay_direct():
     def function(x):
-        return x.gather(1, x.argsort(1)) * x.detach().sort().values + torch.rand_like(x) * 0
+        return x.gather(1, x.argsort(1)) * x.detach().sort().values + torch.randn_like(x) * 0
 
     counts = Counting()
     check_gradients(function, leaf(4, 8), route="auto")

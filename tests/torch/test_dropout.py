@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import DEVICE, leaf, rand
+from support.checks import DEVICE, Counting, leaf, rand
 from support.gradients import direct
 from torch.utils.checkpoint import checkpoint
 
@@ -119,3 +119,20 @@ def test_attention_with_dropout(kernel):
     assert (gradient.float() * v).sum().item() == pytest.approx(
         y.float().square().sum().item(), rel=0.01
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_uniform_and_bernoulli_draws(dtype):
+    def function(x):
+        return (
+            torch.rand_like(x),
+            torch.rand(x.shape, dtype=dtype, device=DEVICE),
+            x.clone().bernoulli_(0.2),
+        )
+
+    counts = Counting()
+    first, second, coins = (y.double() for y in direct(function)(ones(1 << 16, dtype=dtype)))
+    assert counts["opaque_steps"] == 0 and not torch.equal(first, second)
+    for y in (first, second):
+        assert 0 <= y.min() < 0.01 and 0.99 < y.max() < 1 and abs(y.mean() - 0.5) < 0.008
+    assert coins.unique().tolist() == [0, 1] and abs(coins.mean() - 0.2) < 0.008

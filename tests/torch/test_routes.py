@@ -32,7 +32,7 @@ def bump(x: torch.Tensor) -> None:
 
 def write_by_index(x):
     y = x * 2
-    y[1:].index_add_(0, tensor([0, 2, 0]), x[:3])
+    y[1:].index_reduce_(0, tensor([0, 2, 0]), x[:3], "amax")
     return y + 1
 
 
@@ -65,7 +65,7 @@ def test_opaque_step_through_aot(name):
 
 def test_random_numbers_come_from_pytorchs_generator():
     def function(x):
-        return x.bernoulli(0.5) + torch.rand_like(x)
+        return x.sigmoid().bernoulli() + torch.randn_like(x)
 
     x, results = rand(64), []
     for callee in (torch.compile(function, backend="gcd"), function):

@@ -13,6 +13,7 @@ import torch
 from torch_gcd import _daemon, _native, _private, _stats, _text
 from torch_gcd._errors import GcdError, refuse_double_backward
 from torch_gcd._graph import Call, Graph, Value
+from torch_gcd._rules import Rules, Way, has_rule
 from torch_gcd._runner import NotRun, Runner
 
 aten = torch.ops.aten
@@ -36,12 +37,17 @@ def _is_arithmetic(node: torch.fx.Node) -> bool:
     )
 
 
-def _add_call(graph: Graph, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
+def _add_call(graph: Graph, node: torch.fx.Node, args: Any, kwargs: Any, rules: Rules) -> Any:
     assert callable(node.target)
     if "val" not in node.meta and node.users:
         raise GcdError(f"nothing is known of the result of {node.name}")
-    results = graph.add_call(node.target, args, kwargs, node.meta.get("val"), node)
+    op = node.target
+    if op is torch.ops.prims.convert_element_type.default:
+        op, args, kwargs = aten._to_copy.default, args[:1], {"dtype": args[1]}
+    results = graph.add_call(op, args, kwargs, node.meta.get("val"), node)
     call = graph.calls[-1]
+    if isinstance(node.target, _private.OpOverload) and has_rule(node.target):
+        call.opaque = rules.lookup(node.target, node).way is Way.PYTORCH
     crosses = any(r and r.base and not (r.native and r.base.native) for r in call.results)
     reaches_into_input = node.target is aten.as_strided.default and args[0].root() in graph.inputs
     if crosses or reaches_into_input or not isinstance(node.target, _private.OpOverload):
@@ -49,7 +55,7 @@ def _add_call(graph: Graph, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
     return results
 
 
-def _translate(module: torch.fx.GraphModule, device: torch.device) -> Graph:
+def _translate(module: torch.fx.GraphModule, device: torch.device, rules: Rules) -> Graph:
     graph = Graph(device)
     results: dict[torch.fx.Node, Any] = {}
     for node in module.graph.nodes:
@@ -67,13 +73,13 @@ def _translate(module: torch.fx.GraphModule, device: torch.device) -> Graph:
         elif _is_arithmetic(node):
             results[node] = node.meta["val"]
         else:
-            results[node] = _add_call(graph, node, args, kwargs)
+            results[node] = _add_call(graph, node, args, kwargs, rules)
     return graph
 
 
-def _compile(module: torch.fx.GraphModule, device: torch.device) -> Runner:
+def _compile(module: torch.fx.GraphModule, device: torch.device, rules: Rules) -> Runner:
     with _stats.timed("record"):
-        graph = _translate(module, device)
+        graph = _translate(module, device, rules)
     while True:
         try:
             return Runner(graph)
@@ -142,15 +148,18 @@ def _cache_tag(module: torch.fx.GraphModule, device: torch.device) -> str | None
 
 
 def compile_via_aot(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device
+    module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device, rules: Rules
 ) -> Callable[..., Any]:
     def compile_part(part: torch.fx.GraphModule, is_backward: bool) -> _Part:
         count = len(part.graph.find_nodes(op="placeholder"))
         return _Part(
-            _compile(part, device), [] if is_backward else aot.mutated_inputs(count), is_backward
+            _compile(part, device, rules),
+            [] if is_backward else aot.mutated_inputs(count),
+            is_backward,
         )
 
     with _stats.timed("aot"):
         from torch_gcd._private import aot
 
-        return aot.compile_parts(module, inputs, compile_part, _cache_tag(module, device))
+        tag = None if rules.overrides else _cache_tag(module, device)
+        return aot.compile_parts(module, inputs, compile_part, tag)

@@ -12,11 +12,13 @@ from torch_gcd._aot import compile_via_aot
 from torch_gcd._direct import compile_direct
 from torch_gcd._errors import GcdError, NotDirect, fall_back
 from torch_gcd._graph import leaves
+from torch_gcd._rules import Rules
 from torch_gcd._runner import NotRun
 
 # Inductor's modes are accepted, so that a script need change only its backend.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_OPTIONS = {"route": ("auto", "direct", "aot")}
+_OPTIONS = ("route", "op_rules")
+_ROUTES = ("auto", "direct", "aot")
 
 
 def _require_known(what: str, given: Any, known: Sequence[Any]) -> None:
@@ -24,7 +26,7 @@ def _require_known(what: str, given: Any, known: Sequence[Any]) -> None:
         raise ValueError(f"gcd: unknown {what} {given!r}; known: {', '.join(map(repr, known))}")
 
 
-def _choose_device(module: torch.fx.GraphModule) -> torch.device | None:
+def choose_device(module: torch.fx.GraphModule) -> torch.device | None:
     """The graph's first GPU. Tensors on any other device are left to PyTorch."""
     for node in module.graph.nodes:
         for leaf in leaves([_admission.example(node), node.meta.get("val")]):
@@ -34,12 +36,16 @@ def _choose_device(module: torch.fx.GraphModule) -> torch.device | None:
 
 
 def _compile(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device, route: str
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    device: torch.device,
+    route: str,
+    rules: Rules,
 ) -> Callable[..., Any]:
     try:
         if route == "aot":
             raise NotDirect("requested", "options={'route': 'aot'}")
-        compiled = compile_direct(module, inputs, device)
+        compiled = compile_direct(module, inputs, device, rules)
         _stats.add("direct")
         return compiled
     except NotDirect as departure:
@@ -47,7 +53,7 @@ def _compile(
             raise GcdError(f"the graph cannot take the direct route: {departure}") from departure
         _daemon.log.info("gcd: going through AOTAutograd: %s", departure)
         _daemon.count_departure(departure.reason)
-    compiled = compile_via_aot(module, inputs, device)
+    compiled = compile_via_aot(module, inputs, device, rules)
     _stats.add("via_aot")
     return compiled
 
@@ -65,17 +71,19 @@ def gcd(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     _require_known("mode", mode or "default", _MODES)
-    for name, value in (options or {}).items():
-        _require_known("option", name, list(_OPTIONS))
-        _require_known(name, value, _OPTIONS[name])
+    options = options or {}
+    for name in options:
+        _require_known("option", name, _OPTIONS)
+    route, rules = options.get("route", "auto"), Rules(options.get("op_rules"))
+    _require_known("route", route, _ROUTES)
 
-    device = _choose_device(module)
+    device = choose_device(module)
     if device is None:
         fall_back(GcdError("the graph has no GPU tensor, and GCD_TARGET is not emu"), warn=False)
         _mention_cpu_graphs()
         return module.forward
     try:
-        compiled = _compile(module, inputs, device, (options or {}).get("route", "auto"))
+        compiled = _compile(module, inputs, device, route, rules)
     except _private.RestartAnalysis:
         raise
     except Exception as error:

@@ -45,10 +45,12 @@ def explain(error: _native.Error, graph: Graph | None = None) -> GcdError:
 
 
 @functools.cache
-def known_ops() -> frozenset[str]:
+def known_ops() -> dict[str, str]:
+    """The way in which each op with a rule is done: "compile" or "library"."""
     try:
         with _stats.timed("connect"):
-            return frozenset(_native.ops(nvrtc_dir()).split())
+            words = _native.ops(nvrtc_dir()).split()
+        return dict(zip(words[::2], words[1::2], strict=True))
     except _native.Error as error:
         raise explain(error) from None
 

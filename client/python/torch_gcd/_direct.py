@@ -1,14 +1,14 @@
 """The direct route: runs Dynamo's graph on fake tensors, and notes the ATen ops that come out."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from torch_gcd import _admission, _daemon, _private, _stats
-from torch_gcd._errors import NotDirect
+from torch_gcd._errors import GcdError, NotDirect
 from torch_gcd._graph import Call, Graph, Value, by_name, leaves, map_leaves, values_in
+from torch_gcd._rules import Rules, Way, has_rule
 from torch_gcd._runner import Runner, Tracking
 
 aten = torch.ops.aten
@@ -21,13 +21,9 @@ _RESHAPES_IN_PLACE = {
     aten.transpose_: aten.transpose,
     aten.unsqueeze_: aten.unsqueeze,
 }
+_ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 # `x[i] = 4` reaches these with the number in a CPU tensor, which may as well be on x's device.
 _ASSIGNMENTS = (aten.fill_.Tensor, aten.index_put_.default)
-
-
-@functools.cache
-def _is_expanded(op: _private.OpOverload) -> bool:
-    return str(op).removesuffix(".default") not in _daemon.known_ops() and _private.is_composite(op)
 
 
 def _only_asks(op: _private.OpOverload, result: Any) -> bool:
@@ -48,13 +44,24 @@ def _masks_rows(mask: torch.Tensor | None) -> bool:
     return any(isinstance(stride, int) and not stride for stride in strides[-1:])
 
 
+def _refuse_overlapping_write(call: Call) -> None:
+    """Most ops reject it in eager, and neither tracing nor AOTAutograd does. So eager must run."""
+    for target in call.writes:
+        if any(
+            str(stride) == "0" and str(size) not in ("0", "1")
+            for size, stride in zip(target.sizes, target.strides, strict=True)
+        ):
+            raise GcdError(f"{call.op} writes to a tensor whose elements share memory")
+
+
 def _is_differentiable(fake: Any) -> bool:
     return isinstance(fake, torch.Tensor) and (fake.is_floating_point() or fake.is_complex())
 
 
 class _Recorder(_private.TorchDispatchMode):
-    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[Any], rules: Rules) -> None:
         super().__init__()
+        self.rules = rules
         self.graph, self.on_gpu = graph, graph.device.type == "cuda"
         self.node: Any = None  # the FX node that is running
         self.values = {id(fake): graph.add_input(fake) for fake in inputs}
@@ -98,7 +105,12 @@ class _Recorder(_private.TorchDispatchMode):
             return func(*args, **kwargs)
         if func is aten.scaled_dot_product_attention.default:
             return self.attend(by_name(func, args, kwargs))
-        if _is_expanded(func):
+        if func in _ITEMS and (position := self.float_input(args[0])) is not None:
+            number = func(*args)
+            self.graph.floats[_private.expression_of(number).name] = position
+            return number
+        way = self.rules.lookup(func, self.node).way
+        if way is Way.EXPAND:
             return _private.expand(self, func, args, kwargs, self.on_gpu)
         if func is aten.lift_fresh.default and _is_number(args[0]):
             result = func(*args)
@@ -108,12 +120,23 @@ class _Recorder(_private.TorchDispatchMode):
         result = func(*args, **kwargs)
         if not _only_asks(func, result):
             values = self.graph.add_call(op, operands, named, result, self.node)
+            self.graph.calls[-1].opaque = way is Way.PYTORCH and has_rule(func)
+            _refuse_overlapping_write(self.graph.calls[-1])
             self.track(self.graph.calls[-1])
             for fake, value in zip(leaves(result), leaves(values), strict=True):
                 if isinstance(value, Value):
                     self.check(value)
                     self.values[id(fake)] = value
         return result
+
+    def float_input(self, fake: torch.Tensor) -> int | None:
+        """Its position, if it is a tensor in which Dynamo passes a Python float that may change."""
+        value = self.values.get(id(fake))
+        return (
+            self.graph.inputs.index(value)
+            if value in self.inputs and value and _private.wraps_float(fake)
+            else None
+        )
 
     def is_tracked(self, leaf: Any) -> bool:
         return id(leaf) in self.values and self.values[id(leaf)].history.tracked
@@ -208,10 +231,12 @@ def _agrees(ours: Any, dynamos: Any) -> bool:
     )
 
 
-def _record(module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device) -> Graph:
+def _record(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device, rules: Rules
+) -> Graph:
     graph = Graph(device)
     fake_mode, fakes = _private.fake_inputs(inputs)
-    recorder = _Recorder(graph, fakes)
+    recorder = _Recorder(graph, fakes, rules)
     with _private.recording(fake_mode), recorder:
         graph.finish(map_leaves(recorder.value, recorder.run(module, fakes)))
     # Both sides now show each tensor as the graph leaves it.
@@ -221,25 +246,25 @@ def _record(module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.d
     return graph
 
 
-def compile_direct(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device
+def record(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    device: torch.device,
+    rules: Rules,
+    make_runner: Callable[[Graph], Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
+    """A function that stands for the module, and calls what `make_runner` makes of its graph."""
     with _stats.timed("record"):
         final_grad_mode = _admission.check(module, inputs)
         _daemon.known_ops()
         held = list(_admission.attributes(module).values())
         try:
-            graph = _record(module, [*inputs, *held], device)
-        except (NotDirect, _private.RestartAnalysis):
+            graph = _record(module, [*inputs, *held], device, rules)
+        except (GcdError, NotDirect, _private.RestartAnalysis):
             raise
         except Exception as error:
             raise NotDirect("other", f"recording failed: {error}") from error
-    outputs = map(_admission.example, leaves(module.graph.output_node().args[0]))
-    try:
-        runner = Runner(graph, [Tracking.of(output) for output in outputs])
-    except _daemon.Refused as refusal:
-        reason = "gradients" if graph.parameters else "aliasing"
-        raise NotDirect(reason, str(refusal)) from refusal
+    runner = make_runner(graph)
     if final_grad_mode == torch.is_grad_enabled():
         return lambda *args: runner([*args, *held])
 
@@ -249,3 +274,17 @@ def compile_direct(
         return results
 
     return run_and_set_grad_mode
+
+
+def compile_direct(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device, rules: Rules
+) -> Callable[..., Any]:
+    def compile_graph(graph: Graph) -> Runner:
+        outputs = map(_admission.example, leaves(module.graph.output_node().args[0]))
+        try:
+            return Runner(graph, [Tracking.of(output) for output in outputs])
+        except _daemon.Refused as refusal:
+            reason = "gradients" if graph.parameters else "aliasing"
+            raise NotDirect(reason, str(refusal)) from refusal
+
+    return record(module, inputs, device, rules, compile_graph)

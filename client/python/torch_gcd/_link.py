@@ -4,6 +4,7 @@ All of it can be pickled, and nothing fake outlives the linker.
 """
 
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -62,6 +63,14 @@ class _Number(Source):
 
 
 @dataclass
+class _Bits(Source):
+    number: Source
+
+    def read(self, frame: Frame) -> Any:
+        return struct.unpack("q", struct.pack("d", self.number.read(frame)))[0]
+
+
+@dataclass
 class Keep:
     """What to remember of the leaf at `position`: itself under `slot`, and some of its numbers."""
 
@@ -109,7 +118,9 @@ def _unpickle_step(op: Any, *rest: Any) -> Step:
 class Linker:
     """Turns recorded values into the means of finding the real ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, floats: dict[str, int]) -> None:
+        self.floats = floats
+        self.used_floats: dict[str, int] = {}
         self.slots: dict[Value, int] = {}
         self.keepers: dict[str, tuple[Keep, int]] = {}
 
@@ -125,12 +136,19 @@ class Linker:
 
     def expression(self, expression: sympy.Expr, is_float: bool = False) -> Source:
         for name in sorted(symbol.name for symbol in expression.free_symbols):
+            if name in self.floats:
+                self.used_floats[name] = self.floats[name]
+                continue
             if name not in self.keepers:
                 raise GcdError(f"no input or result gives the size {name} its value")
             keep, number = self.keepers[name]
             if (name, number) not in keep.symbols:
                 keep.symbols.append((name, number))
         return _Number(_private.code_of(expression), is_float)
+
+    def scalar(self, expression: sympy.Expr, is_float: bool) -> Source:
+        number = self.expression(expression, is_float)
+        return _Bits(number) if is_float else number
 
     def leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Value):

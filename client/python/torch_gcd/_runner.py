@@ -104,13 +104,14 @@ class Runner:
         ]
         self._copies = [(i, to) for i, (_, _, to) in enumerate(self.outputs) if to >= 0]
 
-        linker = Linker()
+        linker = Linker(graph.floats)
         keeps = linker.keeps(given)
-        self._scalars = [linker.expression(scalar) for scalar in text.scalars]
+        self._scalars = [linker.scalar(*scalar) for scalar in text.scalars]
         self._steps = {
             at: linker.step(graph.calls[at], text.taken[at]) for at, _ in summary["opaque"]
         }
         self._tree = map_leaves(linker.leaf, graph.outputs)
+        self._floats = linker.used_floats
         foreign = {linker.slots[v] for v in given if v.used and not v.native}
         self._keeps = [keep for keep in keeps if keep.symbols or keep.slot in foreign]
 
@@ -194,6 +195,8 @@ class Runner:
             tensors.append(torch.randint(*_SEEDS, (), device=self._device))
         frame = Frame()
         remember(self._keeps, given, frame)
+        for name, position in self._floats.items():
+            frame.symbols[name] = float(given[position])
         made = (self._run_recorded if self.differentiable else self.run_forward)(frame, tensors)
 
         results: list[Any] = []

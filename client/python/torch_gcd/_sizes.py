@@ -17,12 +17,19 @@ class SizeWriter:
 
     def __init__(self) -> None:
         self.declarations: list[str] = []
-        self.symbols: dict[sympy.Expr, str] = {}
+        self.symbols: dict[tuple[sympy.Expr, bool], str] = {}  # True for the bits of a float
 
     def write(self, size: Any) -> str:
         if isinstance(size, int):
             return str(size)
         return self._write(_private.expression_of(size), size)
+
+    def write_real(self, real: torch.SymFloat) -> str:
+        key = _private.expression_of(real), True
+        if key not in self.symbols:
+            name = self.symbols[key] = f"s{len(self.symbols)}"
+            self.declarations.append(f"symbol {name} from {-_LARGEST - 1}")
+        return self.symbols[key]
 
     def write_all(self, sizes: tuple[Any, ...]) -> str:
         return ", ".join(map(self.write, sizes))
@@ -46,13 +53,13 @@ class SizeWriter:
 
     def _symbol(self, part: sympy.Expr, size: torch.SymInt) -> str:
         """What the text form cannot spell becomes a symbol too, and each call works it out."""
-        if part not in self.symbols:
-            name = self.symbols[part] = f"s{len(self.symbols)}"
+        if (part, False) not in self.symbols:
+            name = self.symbols[part, False] = f"s{len(self.symbols)}"
             lower, upper = _private.bounds_of(size, part)
             lower = -_LARGEST - 1 if lower is None else max(lower, -_LARGEST - 1)
             limit = "" if upper is None or upper >= _LARGEST - 1 else f" to {upper}"
             self.declarations.append(f"symbol {name} from {lower}{limit}")
-        return self.symbols[part]
+        return self.symbols[part, False]
 
 
 def numbers_in(value: Any) -> tuple[Any, ...]:

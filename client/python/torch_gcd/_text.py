@@ -8,19 +8,18 @@ from typing import Any
 import sympy
 import torch
 
-from torch_gcd import _private
+from torch_gcd import _private, _rules
 from torch_gcd._graph import DTYPES, Call, Graph, Value, by_name, is_size, leaves
-from torch_gcd._sizes import SizeWriter
+from torch_gcd._sizes import SizeWriter, numbers_in
 
 _WORD = re.compile(r"[\w.:-]{0,256}", re.ASCII)
-_DROPOUTS = (torch.ops.aten.dropout, torch.ops.aten.dropout_, torch.ops.aten.native_dropout)
 
 
 @dataclass
 class Text:
     source: str
     # The plan's inputs are the graph's native inputs and constants, any seed, and then these.
-    scalars: list[sympy.Expr]
+    scalars: list[tuple[sympy.Expr, bool]]  # True for a float, which is passed as its bits
     # By call, which leaves of its result the plan takes.
     taken: list[list[int]]
     seeded: bool
@@ -46,11 +45,21 @@ def flags(device: torch.device) -> list[str]:
     return [*lines, f"default {DTYPES[torch.get_default_dtype()]}"]
 
 
-def _drops_out(call: Call) -> bool:
-    if not isinstance(call.op, _private.OpOverload) or call.op.overloadpacket not in _DROPOUTS:
+def _draws(call: Call) -> bool:
+    """Whether the daemon would draw its random numbers."""
+    op = call.op
+    if not isinstance(op, _private.OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    named = by_name(call.op, call.args, call.kwargs)
-    return named.get("train") is not False and named.get("p") != 0
+    named = by_name(op, call.args, call.kwargs)
+    idle = "dropout" in op.name() and (named.get("train") is False or named.get("p") == 0)
+    return _rules.has_rule(op) and not (
+        idle or call.opaque or "attention" in op.name() or named.get("generator")
+    )
+
+
+def _shows_new_numbers(value: Value) -> bool:
+    numbers = (n for n in numbers_in(value.fake) if isinstance(n, _private.Symbolic))
+    return any(_private.is_data_dependent(_private.expression_of(n)) for n in numbers)
 
 
 class _Writer:
@@ -76,6 +85,8 @@ class _Writer:
             return self.names[leaf]
         if is_size(leaf):
             return f"({self.sizes.write(leaf)})"
+        if isinstance(leaf, torch.SymFloat) and self.graph.can_evaluate(leaf):
+            return f"real({self.sizes.write_real(leaf)})"
         if isinstance(leaf, bool):
             return "true" if leaf else "false"
         if isinstance(leaf, int) and -(2**63) <= leaf < 2**63:
@@ -113,7 +124,7 @@ class _Writer:
     def call(self, call: Call) -> tuple[str, list[int]]:
         # Results at the end that nothing uses need not be made, and may be of any kind.
         kept = [(i, result) for i, result in enumerate(call.results) if result]
-        while len(kept) > 1 and not kept[-1][1].used and not kept[-1][1].symbols:
+        while len(kept) > 1 and not (kept[-1][1].used or _shows_new_numbers(kept[-1][1])):
             kept.pop()
         native = [(i, result) for i, result in kept if result.native]
         name = re.sub(r"[^\w.]", "_", str(call.op), flags=re.ASCII)
@@ -147,13 +158,15 @@ def write(graph: Graph) -> Text:
     tensors = [v for v in graph.inputs + [value for value, _ in graph.constants] if v.native]
     roles = dict.fromkeys(graph.parameters, " requires_grad")
     inputs = [f"{writer.define(v)} = input {writer.type(v)}{roles.get(v, '')}" for v in tensors]
-    seeded = any(map(_drops_out, graph.calls))
+    seeded = any(map(_draws, graph.calls))
     inputs += ["%seed = input i64[] seed"] * seeded
     calls = [writer.call(call) for call in graph.calls]
     outputs = [writer.item(leaf) for leaf in leaves(graph.outputs) if is_operand(leaf)]
 
     shown = {_private.expression_of(n) for v in tensors for n in v.sizes if not isinstance(n, int)}
-    scalars = {part: name for part, name in writer.sizes.symbols.items() if part not in shown}
+    scalars = {
+        key: name for key, name in writer.sizes.symbols.items() if key[1] or key[0] not in shown
+    }
     lines = [
         *flags(graph.device),
         *writer.sizes.declarations,

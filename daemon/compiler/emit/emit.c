@@ -80,8 +80,9 @@ static void store(Emitter *e, const Member *member) {
     }
     const char *buffer = spell_buffer(e, member->node, true, false);
     line(e, "%s%s(%s[%s], %s);", store_guard(e, member),
-         member->node->op == OP_SCATTER ? "add_atomically" : "put", buffer,
-         spell_index(e, member->address), value);
+         member->node->op == OP_SCATTER && member->node->with.combiner == OP_ADD ? "add_atomically"
+                                                                                 : "put",
+         buffer, spell_index(e, member->address), value);
 }
 
 static void emit_lanes(Emitter *e, const Stage *stage) {

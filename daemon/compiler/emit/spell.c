@@ -207,7 +207,9 @@ const char *spell_definition(Emitter *e, const Scalar *scalar) {
         return x ? FORMAT(e, "index(%s)", spell_use(e, x))
                  : spell_operation(e, scalar->atom, "index", spell_index);
     case SCALAR_INDEX: return spell_index(e, scalar->index);
-    case SCALAR_SIZE: return spell_size(e, scalar->index);
+    case SCALAR_SIZE:
+        return FORMAT(e, "%s(%s)", scalar->dtype == F64 ? "double_from_bits" : "i64",
+                      spell_size(e, scalar->index));
     case SCALAR_TEST: return FORMAT(e, "%s >= 0", spell_index(e, scalar->index));
     case SCALAR_LOAD: return spell_load(e, scalar);
     case SCALAR_PHILOX: {

@@ -179,7 +179,7 @@ static Scalar *compute(Body *b, Node *node, const Dims *index, Scalar *mask) {
     switch (node->op) {
     case OP_CONSTANT:
         return add(b, (Scalar){SCALAR_CONSTANT, node->dtype, .constant = node->with.constant});
-    case OP_SIZE: return add(b, (Scalar){SCALAR_SIZE, I64, .index = node->with.size});
+    case OP_SIZE: return add(b, (Scalar){SCALAR_SIZE, node->dtype, .index = node->with.size});
     case OP_IOTA:
         return add(b, (Scalar){SCALAR_INDEX, I64, .index = index->at[node->with.position]});
     case OP_RESHAPE:

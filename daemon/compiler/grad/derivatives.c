@@ -119,7 +119,7 @@ static Node *of_scan(Pullback *d) {
 /* Zeros like x, with `values` added at the indices. */
 static Node *scatter_like(Pullback *d, const Node *x, Node *values, Node **indices) {
     Node *zeros = ir_constant(d->p, dtype_widened(x->dtype), x->sizes, (Number){0});
-    return cast(d, ir_scatter(d->p, zeros, widen(d, values), indices), x->dtype);
+    return cast(d, ir_scatter(d->p, OP_ADD, zeros, widen(d, values), indices), x->dtype);
 }
 
 static Node *of_view(Pullback *d) {
@@ -180,6 +180,14 @@ static Node *of_gather(Pullback *d) {
     return scatter_like(d, A, ir_reduce(d->p, OP_ADD, widen(d, G), same), indices);
 }
 
+static Node *of_scatter(Pullback *d, int i) {
+    if (i)
+        return ir_gather(d->p, G, B->sizes, Y->operands + 2);
+    return Y->with.combiner == OP_ADD
+               ? G
+               : ir_scatter(d->p, OP_COPY, G, like(d, B, 0), Y->operands + 2);
+}
+
 static Node *transposed(Pullback *d, Node *x) {
     return ir_transpose(d->p, x, 1, 2);
 }
@@ -220,7 +228,7 @@ static Node *of_matmul(Pullback *d, int i) {
     X(UPDATE, i ? ir_view(d->p, G, B->sizes, *Y->with.map)                                         \
                 : ir_update(d->p, G, like(d, B, 0), *Y->with.map))                                 \
     X(GATHER, of_gather(d))                                                                        \
-    X(SCATTER, i ? ir_gather(d->p, G, B->sizes, Y->operands + 2) : G)                              \
+    X(SCATTER, of_scatter(d, i))                                                                   \
     X(REDUCE, of_reduce(d))                                                                        \
     X(SCAN, of_scan(d))                                                                            \
     X(MATMUL, of_matmul(d, i))

@@ -29,8 +29,9 @@ static void accumulate(Walk *w, const Node *node, Node *term) {
         JOB_BUG(w->p->job, "the gradient of a %s has the wrong type", op_info(node->op)->name);
     if (!*sum)
         *sum = term;
-    else if (term->op == OP_SCATTER && term->operands[0]->op == OP_CONSTANT)
-        *sum = ir_scatter(w->p, *sum, term->operands[1], term->operands + 2);
+    else if (term->op == OP_SCATTER && term->with.combiner == OP_ADD &&
+             term->operands[0]->op == OP_CONSTANT)
+        *sum = ir_scatter(w->p, OP_ADD, *sum, term->operands[1], term->operands + 2);
     else
         *sum = cast(w, op2(w, OP_ADD, widen(w, *sum), widen(w, term)), node->dtype);
 }

@@ -72,13 +72,20 @@ Node *ir_gather(Program *p, Node *source, Dims sizes, Node **indices) {
     return ir_add(p, (Node){OP_GATHER, source->dtype, sizes, 1 + source->sizes.rank, operands});
 }
 
-Node *ir_scatter(Program *p, Node *base, Node *values, Node **indices) {
-    if (p->job->graph->deterministic && dtype_is_float(base->dtype))
-        arena_fail(p->arena, ERROR_UNSUPPORTED, "it would add floats in an order that varies");
+Node *ir_scatter(Program *p, Op combiner, Node *base, Node *values, Node **indices) {
+    if (p->job->graph->deterministic && (dtype_is_float(base->dtype) || combiner == OP_COPY))
+        arena_fail(p->arena, ERROR_UNSUPPORTED, "it would write in an order that varies");
+    if (ir_numel(p, base)->min == 0 && !expr_is(ir_numel(p, values), 0))
+        arena_fail(p->arena, ERROR_UNSUPPORTED, "it indexes a tensor that may be empty");
     Node *operands[2 + MAX_DIMS] = {base, values};
     for (int d = 0; d < base->sizes.rank; d++)
         operands[2 + d] = ir_expand(p, indices[d], values->sizes);
-    return ir_add(p, (Node){OP_SCATTER, base->dtype, base->sizes, 2 + base->sizes.rank, operands});
+    return ir_add(p, (Node){OP_SCATTER,
+                            base->dtype,
+                            base->sizes,
+                            2 + base->sizes.rank,
+                            operands,
+                            {.combiner = combiner}});
 }
 
 Node *ir_reduce(Program *p, Op combiner, Node *x, Axes axes) {

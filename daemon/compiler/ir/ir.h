@@ -168,8 +168,8 @@ Node *ir_cast(Program *p, Node *x, DType dtype);
 Node *ir_pointwise(Program *p, Op op, Node *a, Node *b, Node *c);
 Node *ir_check(Program *p, Node *index, const Expr *size);
 Node *ir_gather(Program *p, Node *source, Dims sizes, Node **indices);
-/* In float32 or wider, and in any order. */
-Node *ir_scatter(Program *p, Node *base, Node *values, Node **indices);
+/* In any order. The combiner is OP_COPY, or OP_ADD for dtypes of 32 bits or more. */
+Node *ir_scatter(Program *p, Op combiner, Node *base, Node *values, Node **indices);
 Node *ir_reduce(Program *p, Op combiner, Node *x, Axes axes);
 Node *ir_scan(Program *p, Op combiner, Node *x, int dim);
 Node *ir_copy(Program *p, Node *x, Dims strides, CopyPurpose purpose);

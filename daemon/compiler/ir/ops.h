@@ -7,14 +7,14 @@
 #define STRUCTURAL_OPS(X)                                                                          \
     X(INPUT, 0, MEMORY)     /* the graph's input number `position` */                              \
     X(CONSTANT, 0, SOURCE)  /* `constant` everywhere */                                            \
-    X(SIZE, 0, SOURCE)      /* `size` everywhere */                                                \
+    X(SIZE, 0, SOURCE)      /* `size` everywhere; in an f64, the float with those bits */          \
     X(IOTA, 0, SOURCE)      /* the index along dimension `position` */                             \
     X(RESHAPE, 1, VIEW)     /* the same elements in row-major order */                             \
     X(VIEW, 1, VIEW)        /* the elements that `map` selects */                                  \
     X(ALIAS, 1, VIEW)       /* the operand, known to lie in memory at this node's strides */       \
     X(UPDATE, 2, INDEXING)  /* operand 0, with operand 1 where `map` selects */                    \
     X(GATHER, -1, INDEXING) /* operand 0, at the indices that the others give, one for each dim */ \
-    X(SCATTER, -1, STORE)   /* operand 0, plus operand 1 at the indices that the others give */    \
+    X(SCATTER, -1, STORE)   /* operand 0, with operand 1 ADDed or COPYed at the others' indices */ \
     X(RANDOM, 1, INDEXING)  /* stream `position` of a seed: 16 bits in an i32, 32 in an i64 */     \
     X(REDUCE, 1, LOOP)      /* `combiner` over `axes`, which keep size 1 */                        \
     X(SCAN, 1, LOOP)        /* a running `combiner` along the one of `axes` */                     \

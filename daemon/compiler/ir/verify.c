@@ -76,8 +76,9 @@ static const char *check_structure(const Program *p, const Node *node) {
         return check_map(p, node->with.map, &node->operands[1]->sizes, &node->sizes);
     case OP_GATHER: return check_indices(node, 1, &node->sizes);
     case OP_SCATTER:
-        if (node->operands[1]->dtype != node->dtype || dtype_widened(node->dtype) != node->dtype)
-            return "it adds another dtype, or a 16-bit float";
+        if (node->operands[1]->dtype != node->dtype ||
+            (node->with.combiner == OP_ADD && dtype_info(node->dtype)->bytes < 4))
+            return "it writes another dtype, or adds a short one";
         return check_indices(node, 2, &node->operands[1]->sizes);
     case OP_REDUCE:
         return dtype_widened(node->dtype) != node->dtype ? "it reduces in a 16-bit float" : NULL;

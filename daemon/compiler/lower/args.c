@@ -32,6 +32,12 @@ bool arg_is_tensor(const Site *s, int position) {
     return is(s, position, GCD__ITEM__KIND_VALUE);
 }
 
+bool arg_is_symbolic(const Site *s, int position) {
+    return is(s, position, GCD__ITEM__KIND_REAL_BITS) ||
+           (is(s, position, GCD__ITEM__KIND_SIZE) &&
+            !expr_is_constant(arg_size(s, position, NULL)));
+}
+
 Value *arg_value(const Site *s, int position) {
     return s->values->at[single(s, position, GCD__ITEM__KIND_VALUE, "a tensor")->value];
 }
@@ -101,6 +107,8 @@ int64_t arg_int(const Site *s, int position, int64_t otherwise) {
 double arg_real(const Site *s, int position, double otherwise) {
     if (!given(s, position))
         return otherwise;
+    if (arg_is_symbolic(s, position))
+        UNSUPPORTED(s, "argument %d is symbolic", position);
     if (is(s, position, GCD__ITEM__KIND_BOOLEAN))
         return arg_bool(s, position, false);
     if (is(s, position, GCD__ITEM__KIND_INTEGER) || is(s, position, GCD__ITEM__KIND_SIZE))

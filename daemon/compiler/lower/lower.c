@@ -8,12 +8,12 @@
 static const Rule *const tables[] = {
     arithmetic_rules, activation_rules, view_rules,   creation_rules,    reduction_rules,
     norm_rules,       indexing_rules,   matmul_rules, convolution_rules, attention_rules,
-    pool_rules,       softmax_rules,    loss_rules,   random_rules,
+    pool_rules,       softmax_rules,    loss_rules,   random_rules,      rearrange_rules,
 };
 
 typedef struct {
     const char *name; /* "aten.add.Tensor" */
-    const Rule *rule;
+    const Rule *rule, *table;
 } NamedRule;
 
 typedef LIST(NamedRule) NamedRules;
@@ -24,8 +24,9 @@ static NamedRules all_rules(Arena *arena) {
         for (const Rule *rule = tables[t]; rule->names; rule++) {
             for (const char *name = rule->names; *name; name += strspn(name, " ")) {
                 int length = (int)strcspn(name, " ");
-                PUSH(arena, all,
-                     ((NamedRule){arena_format(arena, "aten.%.*s", length, name), rule}));
+                PUSH(
+                    arena, all,
+                    ((NamedRule){arena_format(arena, "aten.%.*s", length, name), rule, tables[t]}));
                 name += length;
             }
         }
@@ -35,8 +36,12 @@ static NamedRules all_rules(Arena *arena) {
 
 void lower_list_ops(Text *text) {
     NamedRules all = all_rules(text->arena);
-    for (size_t i = 0; i < all.count; i++)
-        text_add(text, "%s\n", all.at[i].name);
+    for (size_t i = 0; i < all.count; i++) {
+        const Rule *table = all.at[i].table;
+        bool is_library =
+            table == matmul_rules || table == convolution_rules || table == attention_rules;
+        text_add(text, "%s %s\n", all.at[i].name, is_library ? "library" : "compile");
+    }
 }
 
 typedef struct {

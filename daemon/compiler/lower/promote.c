@@ -36,7 +36,8 @@ DType site_promote(const Site *s, int first, int last) {
             *class = dtype_promote(*class, layout->dtype);
         } else if (!arg_is_none(s, i) || i == first) {
             Gcd__Item__KindCase kind = number_at(s, i)->kind_case;
-            numbers = dtype_promote(numbers, kind == GCD__ITEM__KIND_REAL      ? site_float(s, I64)
+            bool is_real = kind == GCD__ITEM__KIND_REAL || kind == GCD__ITEM__KIND_REAL_BITS;
+            numbers = dtype_promote(numbers, is_real                           ? site_float(s, I64)
                                              : kind == GCD__ITEM__KIND_BOOLEAN ? BOOL
                                                                                : I64);
         }
@@ -50,6 +51,13 @@ Node *arg_as(const Site *s, int position, DType dtype) {
     const Item *item = number_at(s, position);
     if (item->kind_case == GCD__ITEM__KIND_SIZE)
         return cast(s, ir_size(s->p, arg_size(s, position, NULL)), dtype);
+    if (item->kind_case == GCD__ITEM__KIND_REAL_BITS) {
+        if (dtype_info(dtype)->kind == KIND_INTEGER)
+            UNSUPPORTED(s, "argument %d may not fit in %s", position, dtype_info(dtype)->name);
+        return cast(
+            s, ir_add(s->p, (Node){OP_SIZE, F64, .with.size = ir_size_of(s->p, item->real_bits)}),
+            dtype);
+    }
 
     /* Whether a number that does not fit wraps or is an error differs from op to op. */
     const DTypeInfo *info = dtype_info(dtype);
@@ -66,6 +74,10 @@ Node *arg_as(const Site *s, int position, DType dtype) {
 
 Node *arg_operand(const Site *s, int position, DType dtype) {
     return widen(s, arg_as(s, position, arg_is_tensor(s, position) ? dtype : dtype_widened(dtype)));
+}
+
+Node *arg_number(const Site *s, int position, const Node *other, double otherwise) {
+    return arg_is_none(s, position) ? like(s, other, otherwise) : arg_as(s, position, other->dtype);
 }
 
 Node *arg_float(const Site *s, int position) {

@@ -25,7 +25,8 @@ typedef struct {
 /* Each ends with an empty rule. */
 extern const Rule arithmetic_rules[], activation_rules[], view_rules[], creation_rules[],
     reduction_rules[], norm_rules[], indexing_rules[], matmul_rules[], convolution_rules[],
-    attention_rules[], pool_rules[], softmax_rules[], loss_rules[], random_rules[];
+    attention_rules[], pool_rules[], softmax_rules[], loss_rules[], random_rules[],
+    rearrange_rules[];
 
 typedef LIST(Write) Writes;
 
@@ -68,6 +69,8 @@ Calls foreach_calls(const Site *s);
 
 bool arg_is_none(const Site *s, int position);
 bool arg_is_tensor(const Site *s, int position);
+/* Whether it is a number that only a launch will know. */
+bool arg_is_symbolic(const Site *s, int position);
 Value *arg_value(const Site *s, int position);
 Node *arg_tensor(const Site *s, int position);
 Node *arg_optional(const Site *s, int position);
@@ -98,6 +101,8 @@ DType site_float(const Site *s, DType dtype);
 Node *arg_as(const Site *s, int position, DType dtype);
 /* Likewise, ready for arithmetic in `dtype`: a number keeps float32's precision, as on CUDA. */
 Node *arg_operand(const Site *s, int position, DType dtype);
+/* An optional number, in the other node's dtype. Unlike arg_real(), it may be symbolic. */
+Node *arg_number(const Site *s, int position, const Node *other, double otherwise);
 /* The float tensor at `position`, ready for arithmetic. */
 Node *arg_float(const Site *s, int position);
 
@@ -111,6 +116,7 @@ Node *formula_softmax(const Site *s, Node *x, int dim, bool safe, DType dtype);
 Node *formula_first_match(const Site *s, Node *x, Node *extreme, Node *positions, Axes axes);
 /* torch.matmul for operands of rank 2 or more, in their own dtype. The bias may be NULL. */
 Node *formula_product(const Site *s, Node *a, Node *b, Node *bias);
+Node *formula_log_sigmoid(const Site *s, Node *x);
 /* Zeroes each element with this probability, and scales the rest. `kept` may be NULL. */
 Node *formula_dropout(const Site *s, Node *x, double probability, Node **kept);
 /* Whether the node is a log-softmax along `dim`, but for casts; if so, of what. */

@@ -64,7 +64,7 @@ static Node *gelu(Site *s) {
 
 static Node *leaky_relu(Site *s) {
     Node *x = arg_float(s, 0);
-    return narrow(s, where(s, kop(s, OP_LT, 0, x), x, opk(s, OP_MUL, x, arg_real(s, 1, 0.01))));
+    return narrow(s, where(s, kop(s, OP_LT, 0, x), x, mul(s, x, arg_number(s, 1, x, 0.01))));
 }
 
 static Node *elu(Site *s) {
@@ -116,6 +116,39 @@ static Node *mish(Site *s) {
     return narrow(s, site_slope(s, mul(s, x, gate), x, op2(s, OP_ADD, gate, rise), NULL));
 }
 
+static Node *threshold(Site *s) {
+    Node *x = arg_tensor(s, 0);
+    Node *cut = op2(s, OP_LE, widen(s, x), widen(s, arg_as(s, 1, x->dtype)));
+    return where(s, cut, arg_as(s, 2, x->dtype), x);
+}
+
+static Node *prelu(Site *s) {
+    Node *x = arg_float(s, 0);
+    return narrow(s, where(s, kop(s, OP_LT, 0, x), x, mul(s, x, arg_as(s, 1, x->dtype))));
+}
+
+static Node *glu(Site *s) {
+    Node *x = arg_float(s, 0);
+    int dim = arg_dim(s, 1, x->sizes.rank, -1);
+    if (!x->sizes.rank || !expr_is_multiple(x->sizes.at[dim], 2))
+        INVALID(s, "the dimension's size must be even");
+    const Expr *half = expr_over(x->sizes.at[dim], 2), *one = ir_int(s->p, 1);
+    Node *b = ir_slice(s->p, x, dim, half, half, one), *gate = logistic(s, b);
+    gate = site_slope(s, gate, b, mul(s, kop(s, OP_SUB, 1, gate), gate), NULL);
+    return narrow(s, mul(s, ir_slice(s->p, x, dim, ir_int(s->p, 0), half, one), gate));
+}
+
+static Node *log_sigmoid(Site *s) {
+    Node *x = arg_float(s, 0);
+    return narrow(
+        s, site_slope(s, formula_log_sigmoid(s, x), x, logistic(s, op1(s, OP_NEG, x)), NULL));
+}
+
+Node *formula_log_sigmoid(const Site *s, Node *x) {
+    Node *tail = op1(s, OP_LOG1P, op1(s, OP_EXP, op1(s, OP_NEG, op1(s, OP_ABS, x))));
+    return op2(s, OP_SUB, opk(s, OP_MIN, x, 0), tail);
+}
+
 const Rule activation_rules[] = {
     {"relu", 1, relu},
     {"sigmoid", 1, sigmoid},
@@ -128,5 +161,9 @@ const Rule activation_rules[] = {
     {"hardswish", 1, hardswish},
     {"softplus", 3, softplus},
     {"mish", 1, mish},
+    {"threshold", 3, threshold},
+    {"_prelu_kernel", 2, prelu},
+    {"glu", 2, glu},
+    {"log_sigmoid", 1, log_sigmoid},
     {0},
 };

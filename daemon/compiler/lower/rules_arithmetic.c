@@ -1,4 +1,5 @@
 /* Elementwise arithmetic, comparisons and logic. */
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -51,7 +52,7 @@ static Node *add_or_subtract(Site *s) {
     DType dtype = site_promote(s, 0, 1);
     int first = s->rule->variant == REVERSED;
     Node *a = arg_operand(s, first, dtype), *b = arg_operand(s, !first, dtype);
-    if (arg_real(s, 2, 1) == 1)
+    if (!arg_is_symbolic(s, 2) && arg_real(s, 2, 1) == 1)
         return cast(s, op2(s, s->rule->op, a, b), dtype);
     Node *alpha = arg_operand(s, 2, dtype);
     return cast(s, multiply_add(s, a, b, s->rule->op == OP_SUB ? op1(s, OP_NEG, alpha) : alpha),
@@ -221,6 +222,37 @@ static Node *is_infinite(Site *s) {
     return opk(s, OP_EQ, op1(s, OP_ABS, x), INFINITY);
 }
 
+/* The variant is the sign. */
+static Node *is_that_infinity(Site *s) {
+    return opk(s, OP_EQ, arg_operand(s, 0, site_float(s, arg_tensor(s, 0)->dtype)),
+               s->rule->variant * (double)INFINITY);
+}
+
+static Node *nan_to_num(Site *s) {
+    static const double largest[DTYPE_COUNT] = {
+        [F16] = 65504, [BF16] = 0x1.fep127, [F32] = FLT_MAX, [F64] = DBL_MAX};
+    DType dtype = arg_tensor(s, 0)->dtype;
+    if (!dtype_is_float(dtype))
+        return arg_tensor(s, 0);
+    Node *x = arg_float(s, 0), *y = where(s, op2(s, OP_NE, x, x), arg_number(s, 1, x, 0), x);
+    y = where(s, opk(s, OP_EQ, x, INFINITY), arg_number(s, 2, x, largest[dtype]), y);
+    return cast(s, where(s, opk(s, OP_EQ, x, -INFINITY), arg_number(s, 3, x, -largest[dtype]), y),
+                dtype);
+}
+
+static Node *fraction(Site *s) {
+    Node *x = arg_float(s, 0);
+    return cast(s, op2(s, OP_SUB, x, op1(s, OP_TRUNC, x)), arg_tensor(s, 0)->dtype);
+}
+
+static Node *convert_angle(Site *s) {
+    DType dtype = site_float(s, arg_tensor(s, 0)->dtype);
+    return cast(s,
+                opk(s, OP_MUL, arg_operand(s, 0, dtype),
+                    s->rule->variant == REVERSED ? 180 / M_PI : M_PI / 180),
+                dtype);
+}
+
 static Node *condition(Site *s, int position) {
     Node *x = arg_tensor(s, position);
     if (x->dtype != BOOL)
@@ -300,6 +332,12 @@ const Rule arithmetic_rules[] = {
     {"ge.Tensor ge.Scalar", 2, compare, OP_LE, REVERSED},
     {"isnan", 1, is_nan},
     {"isinf", 1, is_infinite},
+    {"isposinf", 1, is_that_infinity, .variant = 1},
+    {"isneginf", 1, is_that_infinity, .variant = -1},
+    {"nan_to_num", 4, nan_to_num},
+    {"frac", 1, fraction},
+    {"deg2rad", 1, convert_angle},
+    {"rad2deg", 1, convert_angle, .variant = REVERSED},
     {"logical_not", 1, logical, .variant = NEGATED},
     {"logical_and", 2, logical, OP_AND},
     {"logical_or", 2, logical, OP_OR},

@@ -75,6 +75,15 @@ static Node *arange(Site *s) {
     return cast(s, numbers > 1 ? op2(s, OP_ADD, x, arg_as(s, 0, work)) : x, dtype);
 }
 
+/* The variant is how many sizes the overload takes. */
+static Node *eye(Site *s) {
+    Dims sizes = DIMS(arg_size(s, 0, NULL), arg_size(s, s->rule->variant - 1, NULL));
+    if (sizes.at[0]->min < 0 || sizes.at[1]->min < 0)
+        INVALID(s, "a size may be negative");
+    Node *diagonal = op2(s, OP_EQ, ir_iota(s->p, sizes, 0), ir_iota(s->p, sizes, 1));
+    return cast(s, diagonal, arg_dtype(s, s->rule->variant, site_float(s, I64)));
+}
+
 const Rule creation_rules[] = {
     {"clone lift_fresh_copy", 2, clone},
     {"_to_copy", 7, convert},
@@ -94,5 +103,7 @@ const Rule creation_rules[] = {
     {"arange", 5, arange, .variant = 1},
     {"arange.start", 6, arange, .variant = 2},
     {"arange.start_step", 7, arange, .variant = 3},
+    {"eye", 5, eye, .variant = 1},
+    {"eye.m", 6, eye, .variant = 2},
     {0},
 };

@@ -1,8 +1,11 @@
-/* Ops that pick, join and rearrange elements. An index from a tensor is always checked. */
+/* Ops that read or write the elements that tensors of indices name. Every index is checked. */
 #include "daemon/compiler/lower/rule.h"
 
-/* A kernel chooses among at most this many pieces of a concatenation. */
-enum { MAX_PIECES = 16 };
+/* One index for each of a tensor's dimensions, which all broadcast to `sizes`. */
+typedef struct {
+    Dims sizes;
+    Node *indices[MAX_DIMS];
+} Selection;
 
 static Node *checked(Site *s, Node *index, const Expr *size, bool wraps) {
     if (index->dtype != I64 && index->dtype != I32)
@@ -16,7 +19,7 @@ static Node *checked(Site *s, Node *index, const Expr *size, bool wraps) {
 
 /* x[..., indices, ...]: indices[d] is NULL where dimension d is kept. The indices' common sizes
  * take their place if they are neighbours, and otherwise come first. */
-static Node *take(Site *s, Node *x, Node *const *indices, bool wraps) {
+static Selection select_by(Site *s, Node *x, Node *const *indices, bool wraps) {
     Dims common = {0};
     Axes indexed = 0;
     for (int d = 0; d < x->sizes.rank; d++) {
@@ -33,7 +36,8 @@ static Node *take(Site *s, Node *x, Node *const *indices, bool wraps) {
     for (int k = 0; k < common.rank; k++)
         dims_insert(&sizes, before + k, common.at[k]);
 
-    Node *all[MAX_DIMS];
+    Selection selection = {sizes};
+    Node **all = selection.indices;
     for (int d = 0, kept = 0; d < x->sizes.rank; d++) {
         if (indices[d]) {
             all[d] = checked(s, indices[d], x->sizes.at[d], wraps);
@@ -44,14 +48,66 @@ static Node *take(Site *s, Node *x, Node *const *indices, bool wraps) {
             kept++;
         }
     }
-    return ir_gather(s->p, x, sizes, all);
+    return selection;
+}
+
+/* Along the dimension in argument 1, by the vector in argument 2. */
+static Selection select_slices(Site *s, Node *x, bool wraps) {
+    Node *index = arg_tensor(s, 2), *indices[MAX_DIMS] = {0};
+    if (index->sizes.rank > 1)
+        INVALID(s, "the index must be a vector");
+    indices[arg_dim(s, 1, x->sizes.rank, 0)] = ir_reshape(s->p, index, DIMS(ir_numel(s->p, index)));
+    return select_by(s, x, indices, wraps);
+}
+
+/* By the list in argument 1. */
+static Selection select_advanced(Site *s, Node *x) {
+    Node *indices[MAX_DIMS] = {0};
+    Nodes given = arg_tensors(s, 1, true);
+    if (given.count > (size_t)x->sizes.rank)
+        INVALID(s, "%zu indices are too many for rank %d", given.count, x->sizes.rank);
+    EACH (index, given)
+        indices[index_at] = index;
+    return select_by(s, x, indices, true);
+}
+
+/* Along the dimension in argument 1, by the tensor of x's rank in argument 2. */
+static Selection select_elements(Site *s, Node *x) {
+    Node *index = arg_tensor(s, 2);
+    int dim = arg_dim(s, 1, x->sizes.rank, 0);
+    if (index->sizes.rank != x->sizes.rank || !x->sizes.rank)
+        INVALID(s, "the index must have the input's rank, which must not be 0");
+    Selection selection = {index->sizes};
+    for (int d = 0; d < x->sizes.rank; d++) {
+        if (d != dim && !expr_proves_le(index->sizes.at[d], x->sizes.at[d]))
+            INVALID(s, "the index is larger than the input in dimension %d", d);
+        selection.indices[d] =
+            d == dim ? checked(s, index, x->sizes.at[d], false) : ir_iota(s->p, index->sizes, d);
+    }
+    return selection;
+}
+
+static Node *take(Site *s, Node *x, Selection selection) {
+    return ir_gather(s->p, x, selection.sizes, selection.indices);
+}
+
+/* `combiner` is OP_ADD or OP_COPY. Sums are made in 32 bits or more, and rounded once. */
+static Node *put(Site *s, Op combiner, Node *x, Selection selection, Node *values) {
+    DType dtype = x->dtype, work = combiner == OP_COPY ? dtype : dtype_widened(dtype);
+    if (values->dtype != dtype)
+        INVALID(s, "the values must be of %s", dtype_info(dtype)->name);
+    if (combiner == OP_ADD && dtype_info(work)->bytes < 4)
+        work = I32;
+    values = ir_expand(s->p, cast(s, values, work), selection.sizes);
+    return cast(s, ir_scatter(s->p, combiner, cast(s, x, work), values, selection.indices), dtype);
 }
 
 static Node *embedding(Site *s) {
     Node *table = arg_tensor(s, 0);
     if (table->sizes.rank != 2)
         INVALID(s, "the table must have two dimensions");
-    Node *index = arg_tensor(s, 1), *rows = take(s, table, (Node *[MAX_DIMS]){index}, false);
+    Node *index = arg_tensor(s, 1),
+         *rows = take(s, table, select_by(s, table, (Node *[MAX_DIMS]){index}, false));
     if (s->lineage && (arg_bool(s, 3, false) || arg_bool(s, 4, false)))
         UNSUPPORTED(s, "its gradient is sparse, or scaled by frequency");
     const Expr *padding = arg_size(s, 2, ir_int(s->p, -1));
@@ -62,149 +118,69 @@ static Node *embedding(Site *s) {
 }
 
 static Node *index_select(Site *s) {
-    Node *x = arg_tensor(s, 0), *index = arg_tensor(s, 2), *indices[MAX_DIMS] = {0};
-    if (index->sizes.rank > 1)
-        INVALID(s, "the index must be a vector");
-    indices[arg_dim(s, 1, x->sizes.rank, 0)] = ir_reshape(s->p, index, DIMS(ir_numel(s->p, index)));
-    return take(s, x, indices, false);
+    Node *x = arg_tensor(s, 0);
+    return take(s, x, select_slices(s, x, false));
 }
 
 static Node *advanced_index(Site *s) {
-    Node *x = arg_tensor(s, 0), *indices[MAX_DIMS] = {0};
-    Nodes given = arg_tensors(s, 1, true);
-    if (given.count > (size_t)x->sizes.rank)
-        INVALID(s, "%zu indices are too many for rank %d", given.count, x->sizes.rank);
-    EACH (index, given)
-        indices[index_at] = index;
-    return take(s, x, indices, true);
+    Node *x = arg_tensor(s, 0);
+    return take(s, x, select_advanced(s, x));
 }
 
 static Node *gather(Site *s) {
-    Node *x = arg_tensor(s, 0), *index = arg_tensor(s, 2), *indices[MAX_DIMS];
-    int dim = arg_dim(s, 1, x->sizes.rank, 0);
+    Node *x = arg_tensor(s, 0);
     if (s->lineage && arg_bool(s, 3, false))
         UNSUPPORTED(s, "its gradient is sparse");
-    if (index->sizes.rank != x->sizes.rank || !x->sizes.rank)
-        INVALID(s, "the index must have the input's rank, which must not be 0");
-    for (int d = 0; d < x->sizes.rank; d++) {
-        if (d != dim && !expr_proves_le(index->sizes.at[d], x->sizes.at[d]))
-            INVALID(s, "the index is larger than the input in dimension %d", d);
-        indices[d] =
-            d == dim ? checked(s, index, x->sizes.at[d], false) : ir_iota(s->p, index->sizes, d);
-    }
-    return ir_gather(s->p, x, index->sizes, indices);
+    return take(s, x, select_elements(s, x));
 }
 
-static Node *join(Site *s, Node **pieces, size_t count, int dim) {
-    Program *p = s->p;
-    if (count > MAX_PIECES) {
-        size_t each = (count + MAX_PIECES - 1) / MAX_PIECES, parts = 0;
-        Node *joined[MAX_PIECES];
-        for (size_t i = 0; i < count; i += each)
-            joined[parts++] = join(s, pieces + i, count - i < each ? count - i : each, dim);
-        return join(s, joined, parts, dim);
-    }
-    Dims sizes = pieces[0]->sizes;
-    for (size_t i = 1; i < count; i++)
-        sizes.at[dim] = expr_add(sizes.at[dim], pieces[i]->sizes.at[dim]);
-    Node *whole = ir_constant(p, pieces[0]->dtype, sizes, (Number){0});
-    Map map = map_identity(p, sizes.rank);
-    for (size_t i = 0; i < count; i++) {
-        whole = ir_update(p, whole, pieces[i], map);
-        map.start.at[dim] = expr_add(map.start.at[dim], pieces[i]->sizes.at[dim]);
-    }
-    return whole;
+static Node *index_write(Site *s) {
+    Node *x = arg_tensor(s, 0), *values = arg_tensor(s, 3);
+    Selection selection = select_slices(s, x, false);
+    if (!arg_is_none(s, 4) && (arg_is_symbolic(s, 4) || arg_real(s, 4, 1) != 1))
+        values = cast(s, mul(s, widen(s, values), arg_operand(s, 4, x->dtype)), x->dtype);
+    return put(s, s->rule->op, x, selection, values);
 }
 
-enum { NEW_DIMENSION = 1 };
-
-static Node *concatenate(Site *s) {
-    Nodes given = arg_tensors(s, 0, false), pieces = {0};
-    bool stacks = s->rule->variant == NEW_DIMENSION;
-    DType dtype = NO_DTYPE;
-    EACH (piece, given)
-        dtype = dtype_promote(dtype, piece->dtype);
-    /* For old programs' sake, an empty vector may be joined to anything. */
-    EACH (piece, given)
-        if (stacks || piece->sizes.rank != 1 || !expr_is(piece->sizes.at[0], 0))
-            PUSH(s->p->arena, pieces, cast(s, piece, dtype));
-    if (!pieces.count)
-        return cast(s, given.at[0], dtype);
-
-    Dims first = pieces.at[0]->sizes;
-    int dim = arg_dim(s, 1, first.rank + stacks, 0);
-    Axes equal = stacks ? ~0u : ~(1u << dim);
-    EACH (piece, pieces) {
-        Dims a = dims_select(&piece->sizes, equal), b = dims_select(&first, equal);
-        if (piece->sizes.rank != first.rank || !(first.rank + stacks) || !dims_equal(&a, &b))
-            INVALID(s, "sizes %s and %s cannot be joined", dims_text(s->p->arena, &first),
-                    dims_text(s->p->arena, &piece->sizes));
-        pieces.at[piece_at] = stacks ? ir_unsqueeze(s->p, piece, dim) : piece;
-    }
-    return join(s, pieces.at, pieces.count, dim);
-}
-
-static Node *constant_pad(Site *s) {
-    Program *p = s->p;
+static Node *index_fill(Site *s) {
     Node *x = arg_tensor(s, 0);
-    Dims pads = arg_sizes(s, 1), sizes = x->sizes, start = dims_filled(sizes.rank, ir_int(p, 0));
-    if (pads.rank % 2 || pads.rank > 2 * sizes.rank)
-        INVALID(s, "it needs two amounts for each padded dimension");
-    for (int i = 0; i < pads.rank; i += 2) {
-        int d = sizes.rank - 1 - i / 2;
-        const Expr *zero = ir_int(p, 0), *low = pads.at[i], *high = pads.at[i + 1];
-        const Expr *kept =
-            expr_add(sizes.at[d], expr_add(expr_min(low, zero), expr_min(high, zero)));
-        if (!expr_proves_le(zero, kept))
-            INVALID(s, "it cuts off more than there is");
-        x = ir_slice(p, x, d, expr_times(expr_min(low, zero), -1), kept, ir_int(p, 1));
-        start.at[d] = expr_max(low, zero);
-        sizes.at[d] = expr_add(sizes.at[d], expr_add(low, high));
+    if (arg_is_tensor(s, 3) && s->lineage && arg_value(s, 3)->history->lineage)
+        UNSUPPORTED(s, "an index that repeats must count once in the value's gradient");
+    return put(s, OP_COPY, x, select_slices(s, x, true), arg_as(s, 3, x->dtype));
+}
+
+/* x[mask] = value, which needs no count of the mask. */
+static Node *put_by_mask(Site *s, Node *x, Node *mask, Node *value, bool adds) {
+    Dims leading = dims_range(&x->sizes, 0,
+                              mask->sizes.rank < x->sizes.rank ? mask->sizes.rank : x->sizes.rank);
+    if (!dims_equal(&leading, &mask->sizes) || value->sizes.rank || value->dtype != x->dtype)
+        UNSUPPORTED(s, "it writes more than one value by a mask");
+    while (mask->sizes.rank < x->sizes.rank)
+        mask = ir_unsqueeze(s->p, mask, mask->sizes.rank);
+    return where(s, mask,
+                 adds ? cast(s, op2(s, OP_ADD, widen(s, x), widen(s, value)), x->dtype) : value, x);
+}
+
+static Node *index_put(Site *s) {
+    Node *x = arg_tensor(s, 0), *values = arg_tensor(s, 2);
+    Nodes given = arg_tensors(s, 1, true);
+    bool adds = arg_bool(s, 3, false);
+    if (given.count == 1 && given.at[0] && given.at[0]->dtype == BOOL)
+        return put_by_mask(s, x, given.at[0], values, adds);
+    return put(s, adds ? OP_ADD : OP_COPY, x, select_advanced(s, x), values);
+}
+
+static Node *scatter(Site *s) {
+    Node *x = arg_tensor(s, 0),
+         *values = arg_is_tensor(s, 3) ? arg_tensor(s, 3) : arg_as(s, 3, x->dtype);
+    Selection selection = select_elements(s, x);
+    for (int d = 0; d < values->sizes.rank; d++) {
+        if (values->sizes.rank != x->sizes.rank ||
+            !expr_proves_le(selection.sizes.at[d], values->sizes.at[d]))
+            INVALID(s, "the values must be at least as large as the index");
+        values = ir_slice(s->p, values, d, ir_int(s->p, 0), selection.sizes.at[d], ir_int(s->p, 1));
     }
-    Node *fill = arg_is_none(s, 2) ? like(s, x, 0) : arg_as(s, 2, x->dtype);
-    Map map = map_identity(p, sizes.rank);
-    map.start = start;
-    fill = fill->op == OP_CONSTANT ? ir_constant(p, x->dtype, sizes, fill->with.constant)
-                                   : ir_expand(p, fill, sizes);
-    return ir_update(p, fill, x, map);
-}
-
-static Node *flip(Site *s) {
-    Node *x = arg_tensor(s, 0);
-    return ir_flip(s->p, x, arg_sizes(s, 1).rank ? arg_axes(s, 1, x->sizes.rank) : 0);
-}
-
-static Node *repeat(Site *s) {
-    Node *x = arg_tensor(s, 0);
-    Dims times = arg_sizes(s, 1);
-    if (times.rank < x->sizes.rank)
-        INVALID(s, "it needs a count for each dimension");
-    while (x->sizes.rank < times.rank)
-        x = ir_unsqueeze(s->p, x, 0);
-    for (int d = 0; d < times.rank; d++) {
-        Dims spread = x->sizes, joined = x->sizes;
-        if (times.at[d]->min < 0)
-            INVALID(s, "count %d may be negative", d);
-        dims_insert(&spread, d, times.at[d]);
-        joined.at[d] = expr_mul(joined.at[d], times.at[d]);
-        x = ir_reshape(s->p, ir_expand(s->p, ir_unsqueeze(s->p, x, d), spread), joined);
-    }
-    return x;
-}
-
-enum { UPPER = 1 };
-
-static Node *triangle(Site *s) {
-    Node *x = arg_tensor(s, 0);
-    int rank = x->sizes.rank;
-    if (rank < 2)
-        INVALID(s, "the input must have two dimensions or more");
-    Node *diagonal =
-        op2(s, OP_SUB, ir_iota(s->p, x->sizes, rank - 1), ir_iota(s->p, x->sizes, rank - 2));
-    Node *edge = ir_size(s->p, arg_size(s, 1, ir_int(s->p, 0)));
-    Node *kept =
-        s->rule->variant == UPPER ? op2(s, OP_LE, edge, diagonal) : op2(s, OP_LE, diagonal, edge);
-    return where(s, kept, x, like(s, x, 0));
+    return put(s, s->rule->op, x, selection, values);
 }
 
 const Rule indexing_rules[] = {
@@ -212,12 +188,11 @@ const Rule indexing_rules[] = {
     {"index_select", 3, index_select},
     {"index.Tensor _unsafe_index.Tensor", 2, advanced_index},
     {"gather", 4, gather},
-    {"cat", 2, concatenate},
-    {"stack", 2, concatenate, .variant = NEW_DIMENSION},
-    {"constant_pad_nd", 3, constant_pad},
-    {"flip", 2, flip},
-    {"repeat", 2, repeat},
-    {"tril", 2, triangle},
-    {"triu", 2, triangle, .variant = UPPER},
+    {"index_add", 5, index_write, OP_ADD},
+    {"index_copy", 4, index_write, OP_COPY},
+    {"index_fill.int_Scalar index_fill.int_Tensor", 4, index_fill},
+    {"index_put _unsafe_index_put", 4, index_put},
+    {"scatter.src scatter.value", 4, scatter, OP_COPY},
+    {"scatter_add", 4, scatter, OP_ADD},
     {0},
 };

@@ -58,17 +58,60 @@ static Node *nll_loss(Site *s) {
     return cast(s, reduce_losses(s, 3, losses, total), dtype);
 }
 
-static Node *mse_loss(Site *s) {
+static DType float_dtype(Site *s) {
     DType dtype = site_promote(s, 0, 1);
     if (!dtype_is_float(dtype))
         INVALID(s, "it needs a float dtype");
+    return dtype;
+}
+
+static Node *finish(Site *s, int position, Node *losses, DType dtype) {
+    Node *count = ir_count(s->p, losses, axes_all(losses->sizes.rank));
+    return cast(s, reduce_losses(s, position, losses, count), dtype);
+}
+
+static Node *mse_loss(Site *s) {
+    DType dtype = float_dtype(s);
     Node *error = op2(s, OP_SUB, arg_operand(s, 0, dtype), arg_operand(s, 1, dtype));
-    Node *count = ir_count(s->p, error, axes_all(error->sizes.rank));
-    return cast(s, reduce_losses(s, 2, mul(s, error, error), count), dtype);
+    return finish(s, 2, mul(s, error, error), dtype);
+}
+
+/* Huber's loss is the smooth one times its width. */
+enum { HUBER = 1 };
+
+static Node *smooth_l1_loss(Site *s) {
+    DType dtype = float_dtype(s);
+    double width = arg_real(s, 3, 1), scale = s->rule->variant == HUBER ? width : 1;
+    if (!(width > 0))
+        UNSUPPORTED(s, "its quadratic part has no width");
+    Node *error = op2(s, OP_SUB, arg_operand(s, 0, dtype), arg_operand(s, 1, dtype));
+    Node *size = op1(s, OP_ABS, error), *near = opk(s, OP_LT, size, width);
+    Node *losses = where(s, near, opk(s, OP_MUL, mul(s, size, size), 0.5 / width),
+                         opk(s, OP_SUB, size, width / 2));
+    Node *slope = opk(s, OP_MIN, opk(s, OP_MAX, opk(s, OP_DIV, error, width), -1), 1);
+    return finish(s, 2, opk(s, OP_MUL, site_slope(s, losses, error, slope, NULL), scale), dtype);
+}
+
+static Node *binary_cross_entropy_with_logits(Site *s) {
+    DType dtype = arg_tensor(s, 1)->dtype;
+    Node *x = arg_operand(s, 0, dtype), *target = arg_float(s, 1);
+    Node *slope = kop(s, OP_DIV, 1, kop(s, OP_ADD, 1, op1(s, OP_EXP, x)));
+    Node *logarithm = site_slope(s, formula_log_sigmoid(s, x), x, slope, NULL);
+    if (!arg_is_none(s, 3)) {
+        Node *extra = opk(s, OP_SUB, ir_detach(s->p, arg_operand(s, 3, dtype)), 1);
+        logarithm = mul(s, logarithm, opk(s, OP_ADD, mul(s, extra, target), 1));
+    }
+    Node *losses = op2(s, OP_SUB, mul(s, kop(s, OP_SUB, 1, target), x), logarithm);
+    if (!arg_is_none(s, 2))
+        losses = mul(s, losses, ir_detach(s->p, arg_operand(s, 2, dtype)));
+    return finish(s, 4, losses, dtype);
 }
 
 const Rule loss_rules[] = {
     {"nll_loss nll_loss_forward nll_loss2d nll_loss2d_forward", 5, nll_loss},
     {"mse_loss", 3, mse_loss},
+    {"smooth_l1_loss", 4, smooth_l1_loss},
+    {"huber_loss", 4, smooth_l1_loss, .variant = HUBER},
+    {"binary_cross_entropy_with_logits", 5, binary_cross_entropy_with_logits},
     {0},
 };

@@ -1,28 +1,28 @@
-/* Dropout. Its bits follow from the graph's seed, the call's position and the element's index, so
- * backward draws them again and no mask is saved. */
+/* Dropout and other random ops. Their bits follow from the graph's seed, the call's position and
+ * the element's index, so backward draws them again and no mask is saved. */
 #include <math.h>
 
 #include "daemon/compiler/lower/rule.h"
 
+static Node *draw(const Site *s, DType dtype, Dims sizes) {
+    if (!s->seed)
+        UNSUPPORTED(s, "it draws random numbers, and the graph has no seed");
+    return ir_add(
+        s->p, (Node){OP_RANDOM, dtype, sizes, 1, (Node *[]){s->seed}, {.position = s->p->call}});
+}
+
 /* True with probability 1 - chance. Half as many bits cost half as much, and are used where they
  * get both outcomes right to a part in a thousand. */
 static Node *survives(const Site *s, Dims sizes, double chance) {
-    if (!s->seed)
-        UNSUPPORTED(s, "it draws random numbers, and the graph has no seed");
+    if (!(chance >= 0 && chance <= 1))
+        INVALID(s, "the probability must be between 0 and 1");
     double coarse = round(ldexp(chance, 16));
     bool is_short = fabs(ldexp(coarse, -16) - chance) <= 1e-3 * fmin(chance, 1 - chance);
-    Node *bits = ir_add(s->p, (Node){OP_RANDOM,
-                                     is_short ? I32 : I64,
-                                     sizes,
-                                     1,
-                                     (Node *[]){s->seed},
-                                     {.position = s->p->call}});
-    return kop(s, OP_LE, is_short ? coarse : round(ldexp(chance, 32)), bits);
+    return kop(s, OP_LE, is_short ? coarse : round(ldexp(chance, 32)),
+               draw(s, is_short ? I32 : I64, sizes));
 }
 
 Node *formula_dropout(const Site *s, Node *x, double probability, Node **kept) {
-    if (!(probability >= 0 && probability <= 1))
-        INVALID(s, "the probability must be between 0 and 1");
     Node *mask = probability == 0 ? ir_constant(s->p, BOOL, x->sizes, number_of(BOOL, 1))
                                   : survives(s, x->sizes, probability);
     if (kept)
@@ -44,8 +44,34 @@ static Node *dropout(Site *s) {
     return arg_bool(s, 2, true) && arg_real(s, 1, 0.5) != 0 ? native_dropout(s) : arg_tensor(s, 0);
 }
 
+static Node *bernoulli(Site *s) {
+    Node *x = arg_tensor(s, 0);
+    return cast(s, survives(s, x->sizes, 1 - arg_real(s, 1, 0.5)), x->dtype);
+}
+
+/* Marks the overload that takes a tensor, not sizes. */
+enum { LIKE = 1 };
+
+/* It takes as many bits as the dtype holds, so that none rounds up to 1. */
+static Node *uniform(Site *s) {
+    static const int digits[DTYPE_COUNT] = {[F16] = 11, [BF16] = 8, [F32] = 24};
+    const Node *model = s->rule->variant == LIKE ? arg_tensor(s, 0) : NULL;
+    DType dtype = arg_dtype(s, 1, model ? model->dtype : site_float(s, I64));
+    Dims sizes = model ? model->sizes : arg_sizes(s, 0);
+    if (!digits[dtype])
+        UNSUPPORTED(s, "it draws %s", dtype_info(dtype)->name);
+    for (int d = 0; d < sizes.rank; d++)
+        if (sizes.at[d]->min < 0)
+            INVALID(s, "size %d may be negative", d);
+    Node *bits = cast(s, opk(s, OP_SHIFT_RIGHT, draw(s, I64, sizes), 32 - digits[dtype]), I32);
+    return cast(s, opk(s, OP_MUL, cast(s, bits, F32), ldexp(1, -digits[dtype])), dtype);
+}
+
 const Rule random_rules[] = {
     {"dropout", 3, dropout},
     {"native_dropout", 3, native_dropout},
+    {"bernoulli.p bernoulli.float", 3, bernoulli},
+    {"rand", 5, uniform},
+    {"rand_like", 6, uniform, .variant = LIKE},
     {0},
 };

@@ -1,4 +1,4 @@
-/* Ops that give another view of their first argument. */
+/* Ops that give another view of their first argument, or a copy of one, or replace one. */
 #include "daemon/compiler/lower/rule.h"
 
 static Node *same(Site *s) {
@@ -99,20 +99,41 @@ static const Expr *slice_end(Site *s, int position, const Expr *size, const Expr
     return expr_min(expr_max(from_start(s, end, size), ir_int(s->p, 0)), size);
 }
 
-static Node *slice(Site *s) {
+/* The arguments from `first` on are the dimension, start, end and step. */
+static Node *sliced(Site *s, int first) {
     Node *x = arg_tensor(s, 0);
-    int dim = real_dim(s, 1, x, 0);
+    int dim = real_dim(s, first, x, 0);
     const Expr *size = x->sizes.at[dim], *zero = ir_int(s->p, 0);
-    const Expr *start = slice_end(s, 2, size, zero), *step = arg_size(s, 4, ir_int(s->p, 1));
+    const Expr *start = slice_end(s, first + 1, size, zero),
+               *step = arg_size(s, first + 3, ir_int(s->p, 1));
     if (step->min <= 0)
         INVALID(s, "the step must be positive");
     const Expr *count =
-        expr_ceil_div(expr_max(expr_sub(slice_end(s, 3, size, size), start), zero), step);
+        expr_ceil_div(expr_max(expr_sub(slice_end(s, first + 2, size, size), start), zero), step);
     /* PyTorch may know more about a symbolic count than its symbols' ranges show. */
-    Layout stated;
-    if (!expr_is_constant(count) && site_stated(s, &stated) && stated.sizes.rank > dim)
+    Layout stated = first == 1 ? (Layout){0} : arg_value(s, 1)->layout;
+    if (!expr_is_constant(count) && (first > 1 || site_stated(s, &stated)) &&
+        stated.sizes.rank > dim)
         count = stated.sizes.at[dim];
     return ir_slice(s->p, x, dim, start, count, step);
+}
+
+static Node *slice(Site *s) {
+    return sliced(s, 1);
+}
+
+/* Argument 0, with argument 1 in place of this view of it. */
+static Node *replace_view(Site *s, Node *view) {
+    Node *x = arg_tensor(s, 0), *piece = cast(s, arg_tensor(s, 1), x->dtype);
+    if (!dims_equal(&piece->sizes, &view->sizes))
+        INVALID(s, "the source must have sizes %s", dims_text(s->p->arena, &view->sizes));
+    for (; view != x; view = view->operands[0])
+        piece = ir_update(s->p, view->operands[0], piece, *view->with.map);
+    return piece;
+}
+
+static Node *slice_scatter(Site *s) {
+    return replace_view(s, sliced(s, 2));
 }
 
 static Node *element(Site *s, Node *x, int dim, const Expr *position) {
@@ -120,16 +141,26 @@ static Node *element(Site *s, Node *x, int dim, const Expr *position) {
     return ir_squeeze(s->p, ir_slice(s->p, x, dim, position, one, one), 1u << dim);
 }
 
-static Node *select_one(Site *s) {
+/* The arguments from `first` on are the dimension and the index. */
+static Node *selected(Site *s, int first) {
     Node *x = arg_tensor(s, 0);
-    int dim = real_dim(s, 1, x, 0);
-    const Expr *size = x->sizes.at[dim], *position = from_start(s, arg_size(s, 2, NULL), size);
+    int dim = real_dim(s, first, x, 0);
+    const Expr *size = x->sizes.at[dim],
+               *position = from_start(s, arg_size(s, first + 1, NULL), size);
     bool inside = position->min >= 0 && expr_proves_lt(position, size);
     bool vouched = s->call->n_types && (position->uses || size->uses);
     if (!inside && !vouched)
-        INVALID(s, "index %s is out of range for size %s", expr_text(arg_size(s, 2, NULL)),
+        INVALID(s, "index %s is out of range for size %s", expr_text(arg_size(s, first + 1, NULL)),
                 expr_text(size));
     return element(s, x, dim, position);
+}
+
+static Node *select_one(Site *s) {
+    return selected(s, 1);
+}
+
+static Node *select_scatter(Site *s) {
+    return replace_view(s, selected(s, 2));
 }
 
 static Node *yield_all(Site *s, Nodes pieces) {
@@ -186,5 +217,17 @@ const Rule view_rules[] = {
     {"select.int", 3, select_one, .is_view = true},
     {"unbind.int", 2, unbind, .is_view = true},
     {"split.Tensor split_with_sizes unsafe_split.Tensor", 3, split, .is_view = true},
+    {"slice_scatter", 6, slice_scatter},
+    {"select_scatter", 4, select_scatter},
+    {"alias_copy", 1, same},
+    {"view_copy", 2, reshape},
+    {"permute_copy", 2, permute},
+    {"transpose_copy.int", 3, transpose},
+    {"t_copy", 1, transpose},
+    {"expand_copy", 3, expand},
+    {"squeeze_copy squeeze_copy.dim squeeze_copy.dims", 2, squeeze},
+    {"unsqueeze_copy", 2, unsqueeze},
+    {"unbind_copy.int", 2, unbind},
+    {"split_with_sizes_copy", 3, split},
     {0},
 };

@@ -73,6 +73,16 @@ def number_in(tensor: torch.Tensor) -> Any:
         return tensor.item()
 
 
+def wraps_float(fake: torch.Tensor) -> bool:
+    """Dynamo makes its symbol before any op asks for it, so the symbol has a value to guard on."""
+    number = getattr(fake, "item_memo", None)
+    return (
+        isinstance(number, torch.SymFloat)
+        and all(symbol_is_type(symbol, SymT.FLOAT) for symbol in number.node.expr.free_symbols)
+        and number.node.expr.is_Symbol
+    )
+
+
 def arguments_of(op: OpOverload) -> list[Any]:
     return list(op._schema.arguments)
 

@@ -1,0 +1,183 @@
+"""Dynamo's features under this backend, op rules, and the backend that only records."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_gcd
+from support import oracle, suite
+from support.checks import DEVICE, Counting, compare, leaf, rand, tensor
+from support.gradients import compare_gradients
+from torch.autograd import forward_ad
+
+
+def inference_region(x):
+    with torch.inference_mode():
+        return x.sin() + 1
+
+
+def inference_region_by_argument(x):
+    with torch.inference_mode(False):
+        y = x.cos()
+    with torch.inference_mode(True):
+        return y * 2
+
+
+def forward_mode(x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(forward_ad.make_dual(x, x * 2).sin()))
+
+
+def builds_a_module(x):
+    layer = torch.nn.Softplus(beta=2)
+    layer.threshold = 1
+    return torch.nn.Sequential(layer, torch.nn.Tanh())(x)
+
+
+@torch.compiler.allow_in_graph
+def allowed(x):
+    return x.exp() if x.shape[0] > 2 else x
+
+
+@torch.compiler.disable
+def disabled(x):
+    return x + x.sum().item()
+
+
+def data_dependent_sizes(x):
+    kept = x[x > 0]
+    return kept.sum() / kept.shape[0], (x > 1).nonzero() * 2
+
+
+FEATURES = [
+    inference_region,
+    inference_region_by_argument,
+    forward_mode,
+    builds_a_module,
+    data_dependent_sizes,
+    pytest.param(lambda x: torch.func.jvp(torch.tanh, (x,), (x + 1,)), id="jvp"),
+    pytest.param(
+        lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x), id="vmap_grad"
+    ),
+    pytest.param(lambda x: allowed(x * 2) + 1, id="allow_in_graph"),
+    pytest.param(lambda x: disabled(x.sin()).cos(), id="disable"),
+    pytest.param(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), id="cond"),
+]
+
+
+@pytest.mark.parametrize("function", FEATURES)
+def test_feature(function):
+    counts, compiled = Counting(), torch.compile(function, backend="gcd")
+    for sign in (1, -1):
+        compare(compiled, function, rand(4, 8) + sign)
+    assert counts["direct"] + counts["via_aot"] >= 1
+
+
+def test_is_compiling():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="gcd")
+    assert compiled(tensor([1.0])).item() == 2
+
+
+def test_a_module_that_changes_itself():
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3, device=DEVICE))
+
+        def forward(self, x):
+            self.last, self.total = x * 2, self.total + x
+            return self.total
+
+    module = Counter()
+    compiled = torch.compile(module, backend="gcd")
+    assert [compiled(tensor([1.0, 2, 3]))[2].item() for _ in range(3)] == [3, 6, 9]
+    assert module.last.tolist() == [2, 4, 6]
+
+
+@pytest.mark.gpu
+def test_a_branch_on_the_devices_properties():
+    def function(x):
+        return x + 1 if torch.cuda.get_device_properties(x.device).major >= 8 else x - 1
+
+    compare(torch.compile(function, backend="gcd", fullgraph=True), function, rand(4))
+
+
+def test_an_exported_program():
+    model, x = suite.build("vit-infer", DEVICE, torch.float32, small=True)
+    exported, counts = torch.export.export(oracle.perturb(model), (x,)).module(), Counting()
+    with torch.no_grad():
+        compare(torch.compile(exported, backend="gcd"), model, x)
+    assert counts["direct"] + counts["via_aot"] == 1
+
+
+def test_what_eager_rejects_is_rejected():
+    for function in (
+        lambda x: x @ x,
+        lambda x: x.view(5),
+        lambda x: x.long().softmax(0),
+        lambda x: x.expand(3, 2, 3).add_(1),
+    ):
+        for callee in (function, torch.compile(function, backend="gcd")):
+            with pytest.raises(RuntimeError):
+                callee(rand(2, 3))
+
+
+class Nested(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(
+            torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()) for _ in range(2)
+        )
+
+    def forward(self, x):
+        return F.layer_norm(self.blocks[1](self.blocks[0](x)), (8,))
+
+
+@pytest.mark.parametrize(
+    ("rules", "opaque"),
+    [
+        ({"aten.gelu": "pytorch"}, 2),
+        ({"aten.gelu.default": "pytorch", "aten.linear": "expand"}, 2),
+        ({"blocks.1": "pytorch"}, 2),
+        ({"blocks": "pytorch", "blocks.0.0": "compile"}, 3),
+    ],
+    ids=str,
+)
+def test_op_rules(rules, opaque, graphs):
+    model, counts = Nested().to(DEVICE), Counting()
+    with torch.no_grad():
+        compare(torch.compile(model, backend="gcd", options={"op_rules": rules}), model, rand(4, 8))
+    assert counts["opaque_steps"] == opaque
+    assert ("aten.linear" in graphs[0][0]) == ("aten.linear" not in rules)
+
+
+def test_an_unknown_rule_lists_the_known():
+    with pytest.raises(Exception, match=r"unknown rule 'fast' for aten\.sin; known: 'compile'"):
+        torch.compile(torch.sin, backend="gcd", options={"op_rules": {"aten.sin": "fast"}})(rand(3))
+
+
+def test_an_error_names_op_module_line_and_reason():
+    options = {"route": "direct", "op_rules": {"blocks.1.1": "pytorch"}}
+    with pytest.raises(
+        Exception, match=r"aten\.gelu.*leaves it to PyTorch.*blocks.*test_dynamo\.py:\d+"
+    ) as caught:
+        torch.compile(Nested().to(DEVICE), backend="gcd", options=options)(rand(4, 8))
+    error = caught.value.inner_exception
+    assert isinstance(error, torch_gcd.GcdError) and "aten.gelu" in str(error.__cause__)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_recording_replayed_in_eager(dynamic):
+    def function(x, w, scale):
+        with torch.no_grad():
+            bias = w.sum(0)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            y = F.linear(x, w, bias)
+        y[0] = 1
+        return y.t() * scale / x.shape[0], x.sort().values
+
+    counts = Counting()
+    compiled = torch.compile(function, backend="gcd_pre_dispatch_eager", dynamic=dynamic)
+    for rows, scale in [(4, 0.5), (6, 1.5)]:
+        args = leaf(rows, 8, dtype=torch.float32), leaf(8, 8, dtype=torch.float32), scale
+        compare_gradients(compiled, function, *args, narrowest=torch.bfloat16)
+    assert counts["hits"] + counts["misses"] == 0
