@@ -76,7 +76,9 @@ def test_pip_install(site, tmp_path, source):
     (packages / "borrowed.pth").write_text(
         "\n".join(path for path in sys.path if "site-packages" in path)
     )
-    shutil.copy(ROOT / "client/examples/transformer.py", tmp_path)
-    assert "agrees with eager" in output_of("python", "transformer.py", cwd=tmp_path, env=plain)
+    shutil.copy(ROOT / "client/examples/gpt.py", tmp_path)
+    assert "agrees with eager" in output_of(
+        "python", "gpt.py", "--steps=3", cwd=tmp_path, env=plain
+    )
     assert "misses    1" in output_of("gcd-stat", cwd=tmp_path, env=plain)
     assert output_of("gcdd", "--version", cwd=tmp_path, env=plain).startswith("gcdd")

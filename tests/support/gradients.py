@@ -51,8 +51,8 @@ def assert_all_agree(got, eager, exact, narrowest=None):
             raise
 
 
-def compare_gradients(compiled, function, *args, used=None, narrowest=None):
-    """A module's parameters are differentiated too, and its buffers compared. Returns eager's."""
+def three_runs(compiled, function, args, used=None):
+    """gcd's, eager's and float64's. A module's parameters and buffers count too."""
     is_module = isinstance(function, torch.nn.Module)
     twins = [copy.deepcopy(function) for _ in range(2)] if is_module else [function] * 2
     if is_module:
@@ -64,7 +64,18 @@ def compare_gradients(compiled, function, *args, used=None, narrowest=None):
         (twins[1], twins[1], True),
     ):
         parameters, buffers = (owner.parameters(), owner.buffers()) if is_module else ((), ())
-        runs.append([*differentiate(callee, copies(args, widen), parameters, used), *buffers])
+        runs.append(
+            [
+                *differentiate(callee, copies(args, widen), parameters, used),
+                *(b.clone() for b in buffers),
+            ]
+        )
+    return runs
+
+
+def compare_gradients(compiled, function, *args, used=None, narrowest=None):
+    """Returns eager's results."""
+    runs = three_runs(compiled, function, args, used)
     assert_all_agree(*runs, narrowest)
     return runs[1]
 

@@ -7,6 +7,9 @@ import torch
 from support import programs
 from torch_gcd import _daemon, _errors, _install, _native
 
+# Importing PyTorch's op database forbids this afterwards.
+torch.backends.cudnn.allow_tf32 = False
+
 
 def _site(tmp_path_factory, name, directory):
     site = programs.Site(tmp_path_factory.mktemp(name), directory)
@@ -22,7 +25,6 @@ def daemon(tmp_path_factory):
     site = _site(tmp_path_factory, "daemon", programs.installed_dir() / "bin")
     os.environ.update(site.settings, GCD_STRICT="1", GCD_TARGET="emu")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("aot"))
-    torch.backends.cudnn.allow_tf32 = False
     torch.set_num_threads(1)
     yield site
     site.close()

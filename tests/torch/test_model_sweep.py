@@ -6,7 +6,7 @@ import torch
 import transformers
 from support import oracle
 from support.checks import DEVICE, Counting, compare, sweep
-from support.gradients import compare_gradients
+from support.gradients import assert_all_agree, three_runs
 
 # Each configuration takes those of these that it knows.
 SMALL = dict(
@@ -53,8 +53,8 @@ TINY_VIT = dict(img_size=32, patch_size=8, embed_dim=32, depth=2, num_heads=2)
 TIMM = {
     "convnext_atto": dict(depths=(1, 1, 1, 1), dims=(8, 16, 16, 32)),
     "densenet121": dict(block_config=(1, 2, 1, 1), growth_rate=8),
-    "mixer_s16_224": dict(img_size=32, patch_size=8, num_blocks=2, embed_dim=32),
-    "poolformer_s12": dict(depths=[1, 1, 1, 1], dims=[8, 16, 16, 32]),
+    "mobilenetv3_small_050": {},
+    "regnety_002": {},
     "beit_base_patch16_224": TINY_VIT,
     "swin_tiny_patch4_window7_224": dict(
         img_size=32, window_size=4, embed_dim=8, depths=(2, 1), num_heads=(2, 2)
@@ -96,6 +96,25 @@ def build(name):
     return Hidden(model), lambda batch: torch.randint(3, 99, (batch, 7 + 2 * batch), device=DEVICE)
 
 
+@torch.no_grad()
+def check_inference(compiled, model, inputs):
+    for x in inputs[:2]:
+        oracle.assert_informative(compare(compiled, model, x)[0])
+
+
+def check_training(compiled, model, inputs):
+    """Each gradient is pooled over the inputs: a key's bias has few elements, and all are noise."""
+    pooled = [
+        [
+            None if parts[0] is None else torch.cat([x.flatten() for x in parts])
+            for parts in zip(*run, strict=True)
+        ]
+        for run in zip(*(three_runs(compiled, model, (x,)) for x in inputs), strict=True)
+    ]
+    oracle.assert_informative(pooled[1][0])
+    assert_all_agree(*pooled)
+
+
 CASES = [
     (name, mode, shapes)
     for name in (*TRANSFORMERS, *TIMM)
@@ -108,26 +127,23 @@ CASES = [
 def test_model(name, mode, shapes, graphs, record_property):
     model, make_input = build(name)
     model = oracle.perturb(model.to(DEVICE)).train(mode == "train")
-    runs = []
-    for batch in (3, 5 if shapes == "dynamic" else 3):
+    check, counts = check_inference if mode == "infer" else check_training, Counting()
+    batches = [4, 5, 6, 7] if shapes == "dynamic" else [4] * 4
+    for _ in range(2):
         torch.compiler.reset()
-        runs.append(Counting())
+        latest = Counting()
         compiled = torch.compile(model, backend="gcd", dynamic=shapes == "dynamic")
-        with torch.set_grad_enabled(mode == "train"):
-            results = (compare_gradients if mode == "train" else compare)(
-                compiled, model, make_input(batch)
-            )
-        oracle.assert_informative(results[0])
-    assert runs[1]["misses"] == 0 < runs[1]["hits"]
+        check(compiled, model, [make_input(batch) for batch in batches])
+    assert latest["misses"] == 0 < latest["hits"]
     calls = sum(source.count("aten.") for source, _ in graphs)
-    is_direct = not runs[0]["via_aot"] and runs[0]["opaque_steps"] < 0.02 * calls
+    is_direct = not counts["via_aot"] and counts["opaque_steps"] < 0.02 * calls
     record_property("model", is_direct)
     print(
         name,
         mode,
         shapes,
         "DIRECT" if is_direct else "INDIRECT",
-        runs[0]["via_aot"],
-        runs[0]["opaque_steps"],
+        counts["via_aot"],
+        counts["opaque_steps"],
         calls,
     )

@@ -15,11 +15,6 @@ DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
 ONE_IN, SMALL = 40, 64
 # Their values are not defined, or depend on what lies outside their arguments.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "as_strided.partial_views")
-UNTRACEABLE = (
-    torch._dynamo.exc.Unsupported,
-    torch._dynamo.exc.TorchRuntimeError,
-    torch._dynamo.exc.UserError,
-)
 
 
 def cases():
@@ -59,7 +54,11 @@ class Comparison:
     def add(self, got, eager, exact, has_values):
         for position, (a, b, c) in enumerate(zip(got, eager, exact, strict=True)):
             if not isinstance(b, torch.Tensor):
-                assert a is None if b is None else a == b or not has_values or b != b
+                assert a is None if b is None else a == b or not has_values or b != b, (
+                    position,
+                    a,
+                    b,
+                )
                 continue
             assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
             a, b, c = (
@@ -85,6 +84,15 @@ class Comparison:
             self.compare(*map(torch.cat, zip(*pool, strict=True)))
 
 
+def dynamo_fails(function, args, with_gradients):
+    torch.compiler.reset()
+    try:
+        results_of(torch.compile(function, backend="eager", fullgraph=True), args, with_gradients)
+    except RuntimeError:
+        return True
+    return False
+
+
 def check_sample(entry, sample, comparison):
     """Returns how it went, unless eager itself rejects it."""
     op = entry.op
@@ -101,7 +109,7 @@ def check_sample(entry, sample, comparison):
             getattr(y, "requires_grad", False) and y.is_floating_point() for y in outputs
         )
         eager = results_of(function, args, gradients)
-    except (RuntimeError, TypeError, ValueError, IndexError):
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
         return None
     try:
         exact = results_of(function, args, gradients, widen=True)
@@ -111,8 +119,10 @@ def check_sample(entry, sample, comparison):
     counts = Counting()
     try:
         got = results_of(torch.compile(function, backend="gcd", fullgraph=True), args, gradients)
-    except UNTRACEABLE:
-        return "untraceable"
+    except RuntimeError:
+        if dynamo_fails(function, args, gradients):
+            return "untraceable"
+        raise
     comparison.add(
         got, eager, exact, not entry.full_name.startswith(UNDEFINED) and not draws(function, args)
     )

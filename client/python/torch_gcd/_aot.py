@@ -144,7 +144,18 @@ def _cache_tag(module: torch.fx.GraphModule, device: torch.device) -> str | None
         is_op = isinstance(target, _private.OpOverload | _private.OpOverloadPacket)
         if is_op and str(target).partition(".")[0] not in _PYTORCHS_NAMESPACES:
             return None
-    return " ".join(["gcd", _identity(), *_text.flags(device)])
+    autocast = [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    ]
+    cuda = torch.backends.cuda
+    kernels = [
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        torch.backends.cudnn.enabled,
+    ]
+    return f"gcd {_identity()} {_text.flags(device)} {autocast} {kernels}"
 
 
 def compile_via_aot(

@@ -1,6 +1,7 @@
 """The direct route: runs Dynamo's graph on fake tensors, and notes the ATen ops that come out."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,17 +22,16 @@ _RESHAPES_IN_PLACE = {
     aten.transpose_: aten.transpose,
     aten.unsqueeze_: aten.unsqueeze,
 }
-_ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 # `x[i] = 4` reaches these with the number in a CPU tensor, which may as well be on x's device.
 _ASSIGNMENTS = (aten.fill_.Tensor, aten.index_put_.default)
 
 
-def _only_asks(op: _private.OpOverload, result: Any) -> bool:
+def _only_asks(graph: Graph, op: _private.OpOverload, result: Any) -> bool:
     """Whether it reads what the fake tensor already knows, such as its device or a size."""
     if op.namespace not in ("aten", "prim") or result is None:
         return False
     if op is aten._local_scalar_dense.default:
-        return not isinstance(result, _private.Symbolic)
+        return not isinstance(result, _private.Symbolic) or graph.can_evaluate(result)
     return not any(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
 
 
@@ -69,6 +69,7 @@ class _Recorder(_private.TorchDispatchMode):
         for value in graph.inputs:
             value.history.tracked = getattr(value.fake, "requires_grad", False)
         self.parameters = [v for v in graph.inputs if v.history.tracked and v.native]
+        self.is_symbolic = any(value.symbols for value in graph.inputs)
         self.region = self.regions = 0
         self.results: dict[torch.fx.Node, Any] = {}
         self.numbers: dict[int, tuple[torch.Tensor, Any]] = {}  # one-element constants, until used
@@ -105,10 +106,6 @@ class _Recorder(_private.TorchDispatchMode):
             return func(*args, **kwargs)
         if func is aten.scaled_dot_product_attention.default:
             return self.attend(by_name(func, args, kwargs))
-        if func in _ITEMS and (position := self.float_input(args[0])) is not None:
-            number = func(*args)
-            self.graph.floats[_private.expression_of(number).name] = position
-            return number
         way = self.rules.lookup(func, self.node).way
         if way is Way.EXPAND:
             return _private.expand(self, func, args, kwargs, self.on_gpu)
@@ -117,8 +114,9 @@ class _Recorder(_private.TorchDispatchMode):
             self.numbers[id(result)] = result, _private.number_in(args[0])
             return result
         op, operands, named = self.restate(func, args, kwargs)
-        result = func(*args, **kwargs)
-        if not _only_asks(func, result):
+        with _private.with_symbolic_sizes() if self.is_symbolic else nullcontext():
+            result = func(*args, **kwargs)
+        if not _only_asks(self.graph, func, result):
             values = self.graph.add_call(op, operands, named, result, self.node)
             self.graph.calls[-1].opaque = way is Way.PYTORCH and has_rule(func)
             _refuse_overlapping_write(self.graph.calls[-1])
@@ -128,15 +126,6 @@ class _Recorder(_private.TorchDispatchMode):
                     self.check(value)
                     self.values[id(fake)] = value
         return result
-
-    def float_input(self, fake: torch.Tensor) -> int | None:
-        """Its position, if it is a tensor in which Dynamo passes a Python float that may change."""
-        value = self.values.get(id(fake))
-        return (
-            self.graph.inputs.index(value)
-            if value in self.inputs and value and _private.wraps_float(fake)
-            else None
-        )
 
     def is_tracked(self, leaf: Any) -> bool:
         return id(leaf) in self.values and self.values[id(leaf)].history.tracked

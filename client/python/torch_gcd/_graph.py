@@ -114,7 +114,7 @@ class Graph:
         self.constants: list[tuple[Value, torch.Tensor]] = []
         self.calls: list[Call] = []
         self.outputs: Any = ()
-        self.floats: dict[str, int] = {}  # by symbol, the input that is or holds a Python float
+        self.numbers: dict[str, int] = {}  # by symbol, the input that is or holds its value
         self.parameters: list[Value] = []  # the inputs that the daemon is to differentiate by
 
     def _is_native(self, tensor: torch.Tensor) -> bool:
@@ -146,13 +146,13 @@ class Graph:
         """Whether a call knows the number before its first step."""
         symbols = _private.expression_of(number).free_symbols
         return all(
-            symbol.name in self.floats or not _private.is_data_dependent(symbol)
+            symbol.name in self.numbers or not _private.is_data_dependent(symbol)
             for symbol in symbols
         )
 
     def add_input(self, fake: Any) -> Value:
-        if isinstance(fake, torch.SymFloat) and _private.expression_of(fake).is_Symbol:
-            self.floats[_private.expression_of(fake).name] = len(self.inputs)
+        if name := _private.symbol_held_by(fake):
+            self.numbers[name] = len(self.inputs)
         self.inputs.append(self._value(fake))
         return self.inputs[-1]
 

@@ -118,9 +118,9 @@ def _unpickle_step(op: Any, *rest: Any) -> Step:
 class Linker:
     """Turns recorded values into the means of finding the real ones."""
 
-    def __init__(self, floats: dict[str, int]) -> None:
-        self.floats = floats
-        self.used_floats: dict[str, int] = {}
+    def __init__(self, numbers: dict[str, int]) -> None:
+        self.numbers = numbers
+        self.used_numbers: dict[str, int] = {}
         self.slots: dict[Value, int] = {}
         self.keepers: dict[str, tuple[Keep, int]] = {}
 
@@ -136,8 +136,8 @@ class Linker:
 
     def expression(self, expression: sympy.Expr, is_float: bool = False) -> Source:
         for name in sorted(symbol.name for symbol in expression.free_symbols):
-            if name in self.floats:
-                self.used_floats[name] = self.floats[name]
+            if name in self.numbers:
+                self.used_numbers[name] = self.numbers[name]
                 continue
             if name not in self.keepers:
                 raise GcdError(f"no input or result gives the size {name} its value")
@@ -162,3 +162,7 @@ class Linker:
     def step(self, call: Call, taken: list[int]) -> Step:
         arguments = map_leaves(self.leaf, (call.args, call.kwargs))
         return Step(call.op, arguments, self.keeps(call.results), taken)
+
+
+def number_in(given: Any) -> Any:
+    return given.item() if isinstance(given, torch.Tensor) else given

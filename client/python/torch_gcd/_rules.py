@@ -58,6 +58,10 @@ def _default(op: _private.OpOverload) -> Ruling:
     return Ruling(Way.PYTORCH, "there is no rule for it")
 
 
+def is_left_to_pytorch(op: _private.OpOverload) -> bool:
+    return _default(op).way is Way.PYTORCH
+
+
 def _module_paths(node: torch.fx.Node) -> list[str]:
     """From the innermost, as in named_modules(). Dynamo spells one as L['self'].layers[0].mlp."""
     paths = []

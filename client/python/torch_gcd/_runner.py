@@ -10,7 +10,7 @@ import torch
 from torch_gcd import _daemon, _native, _private, _stats, _text
 from torch_gcd._errors import GcdError, NotDirect, refuse_double_backward
 from torch_gcd._graph import Graph, leaves, map_leaves
-from torch_gcd._link import Frame, Linker, fill, remember
+from torch_gcd._link import Frame, Linker, fill, number_in, remember
 
 _FRESH, _INPUT, _VIEW_OF_INPUT, _VIEW_OF_OUTPUT = range(4)  # Output.Kind in artifact.proto
 _SEEDS = -(2**63), 2**63 - 1
@@ -104,14 +104,14 @@ class Runner:
         ]
         self._copies = [(i, to) for i, (_, _, to) in enumerate(self.outputs) if to >= 0]
 
-        linker = Linker(graph.floats)
+        linker = Linker(graph.numbers)
         keeps = linker.keeps(given)
         self._scalars = [linker.scalar(*scalar) for scalar in text.scalars]
         self._steps = {
             at: linker.step(graph.calls[at], text.taken[at]) for at, _ in summary["opaque"]
         }
         self._tree = map_leaves(linker.leaf, graph.outputs)
-        self._floats = linker.used_floats
+        self._numbers = linker.used_numbers
         foreign = {linker.slots[v] for v in given if v.used and not v.native}
         self._keeps = [keep for keep in keeps if keep.symbols or keep.slot in foreign]
 
@@ -195,8 +195,8 @@ class Runner:
             tensors.append(torch.randint(*_SEEDS, (), device=self._device))
         frame = Frame()
         remember(self._keeps, given, frame)
-        for name, position in self._floats.items():
-            frame.symbols[name] = float(given[position])
+        for name, position in self._numbers.items():
+            frame.symbols[name] = number_in(given[position])
         made = (self._run_recorded if self.differentiable else self.run_forward)(frame, tensors)
 
         results: list[Any] = []

@@ -126,7 +126,9 @@ class _Writer:
         kept = [(i, result) for i, result in enumerate(call.results) if result]
         while len(kept) > 1 and not (kept[-1][1].used or _shows_new_numbers(kept[-1][1])):
             kept.pop()
-        native = [(i, result) for i, result in kept if result.native]
+        # PyTorch traces some results that nothing uses with the wrong sizes.
+        is_opaque = isinstance(call.op, _private.OpOverload) and _rules.is_left_to_pytorch(call.op)
+        native = [(i, r) for i, r in kept if r.native and (r.used or r.base or not is_opaque)]
         name = re.sub(r"[^\w.]", "_", str(call.op), flags=re.ASCII)
         try:
             # A rule's results are numbered from its first, so none may be left out in between.

@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 import torch
 from torch._C import DispatchKey
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
@@ -49,6 +50,7 @@ def shim_library(device: torch.device) -> str:
 # Tensors and ops
 
 outside_tracing = _disable_current_modes
+with_symbolic_sizes = enable_python_dispatcher  # some ops' shape rules need it
 PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 
 
@@ -73,14 +75,15 @@ def number_in(tensor: torch.Tensor) -> Any:
         return tensor.item()
 
 
-def wraps_float(fake: torch.Tensor) -> bool:
-    """Dynamo makes its symbol before any op asks for it, so the symbol has a value to guard on."""
-    number = getattr(fake, "item_memo", None)
-    return (
-        isinstance(number, torch.SymFloat)
-        and all(symbol_is_type(symbol, SymT.FLOAT) for symbol in number.node.expr.free_symbols)
-        and number.node.expr.is_Symbol
+def symbol_held_by(fake: Any) -> str | None:
+    """Dynamo passes a Python float that may change in a tensor, whose item() is a symbol. So is
+    that of some integer tensors."""
+    number = fake if isinstance(fake, torch.SymFloat) else getattr(fake, "item_memo", None)
+    symbol = number.node.expr if isinstance(number, Symbolic) else None
+    is_known = (
+        symbol is not None and symbol.is_Symbol and symbol_is_type(symbol, (SymT.FLOAT, SymT.SIZE))
     )
+    return str(symbol) if is_known else None
 
 
 def arguments_of(op: OpOverload) -> list[Any]:

@@ -1,0 +1,202 @@
+"""Ways in which other compilers and their caches have given wrong answers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.checks import DEVICE, Counting, check, compare, leaf, rand, tensor
+from support.gradients import check_gradients
+
+INF, NAN = torch.inf, torch.nan
+U8, BF16 = torch.uint8, torch.bfloat16
+
+# Each must give eager's very values. A name: the function, and its arguments' values and dtypes.
+EXACT = {
+    "negated_bytes": (lambda x: (-x > 3, -x + 0.5, (-x).long()), ([0, 1, 200], U8)),
+    "signs_of_division": (
+        lambda a, b: (a // b, a % b, a.fmod(b), torch.div(a, b, rounding_mode="trunc")),
+        ([7, -7, 7, -7, 0], None),
+        ([2, 2, -2, -2, -3], None),
+    ),
+    "remainder_of_a_huge_quotient": (torch.remainder, ([1e10, -1e10], None), ([1e-20, 3.0], None)),
+    "nan_times_integer_zero": (
+        lambda x: (x * 0, x * torch.zeros_like(x, dtype=torch.int64)),
+        ([NAN, INF, 1.0], None),
+    ),
+    "cancelled_products": (
+        lambda a, b: (a * b - a * b).argmax(),
+        ([0.1, 1e7, 3.3], None),
+        ([0.7, 1.1, 9.9], None),
+    ),
+    "cast_and_back": (lambda x: x.to(BF16).float().sum(), ([1.001, 257.0, -3.003], None)),
+    "bf16_against_numbers": (
+        lambda x: (x == 3.14, x > 3.14, x < 3.14),
+        ([3.14, 3.15, 3.13], BF16),
+    ),
+    "extreme_literals": (
+        lambda x: (
+            x.masked_fill(x > 0, torch.finfo(x.dtype).min),
+            x + NAN,
+            x.clamp(-INF, INF),
+            torch.full_like(x, -(2**63), dtype=torch.int64) + 1,
+        ),
+        ([1.0, -1.0], None),
+    ),
+    "subnormals": (lambda x: (x * 2, x + x, x > 0, x.abs().amax()), ([1e-42, -1e-45], None)),
+    "signed_zeros": (
+        lambda x: [torch.copysign(torch.ones_like(x), y) for y in (x + 0, x * 1, -x, 0 - x, x - 0)],
+        ([0.0, -0.0], None),
+    ),
+    "sum_into_one_row": (
+        lambda x: x[:1].scatter_add(0, torch.zeros_like(x, dtype=torch.int64), x) * 2,
+        ([[1.0, 2], [3, 4]], None),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_exact(name):
+    function, *given = EXACT[name]
+    args = [tensor(*each) for each in given]
+    got = torch.compile(function, backend="gcd", options={"route": "direct"})(*args)
+    torch.testing.assert_close(got, function(*args), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_a_threshold_is_rounded_as_on_cuda():
+    """Eager on the CPU does not round it."""
+    x = tensor([0.1, 0.11], BF16)
+    assert torch.equal(
+        torch.compile(F.threshold, backend="gcd")(x, 0.1, 7.0), F.threshold(x, 0.1, 7.0)
+    )
+
+
+def test_softmax_sees_one_value_for_maximum_and_exponent():
+    check(lambda x: ((x / 1e-6).softmax(-1), (x * 3 + 1e14).softmax(-1)), rand(4, 40))
+
+
+def test_the_first_nan_wins_across_blocks():
+    x = rand(3, 70000)
+    x[0, [69000, 40000]], x[1, [123, 60000]] = NAN, 9
+    check(lambda x: (x.argmax(1), x.argmin(1), *x.max(1), x.argmax()), x)
+
+
+def test_a_long_sum_of_ones():
+    count = 2**25 if DEVICE.type == "cuda" else 2**20
+    assert torch.compile(torch.sum, backend="gcd")(torch.ones(count, device=DEVICE)) == count
+
+
+def test_maximum_over_mixed_layouts():
+    check(lambda a, b: (a.t() + b).max(1), rand(33, 70).round(), rand(70, 33).round())
+
+
+def test_index_arithmetic_over_symbols():
+    check(lambda x: x.flatten().repeat(2).flip(0), rand(2, 4)[:, ::2], dynamic=True)
+
+
+def test_rows_written_by_index_and_then_flipped():
+    def function(x, rows, values):
+        x[rows] = values
+        return x.add_(x.flip(0))
+
+    size = 1024 if DEVICE.type == "cuda" else 24
+    check(function, rand(size, size), tensor([5, 0, -1]), rand(3, size))
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a device-side assertion would end the process")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x.index_select(0, i - 5),
+        lambda x, i: x.index_copy(0, i, x[:1]),
+        lambda x, i: x.scatter_add(0, i.expand(1, 8), x),
+        lambda x, i: F.cross_entropy(x[:1], i * 2),
+    ],
+    ids=["select", "copy", "add", "loss"],
+)
+def test_an_index_out_of_bounds_is_an_error(function):
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        torch.compile(function, backend="gcd")(rand(4, 8), tensor([4]))
+
+
+def test_many_intermediates_that_all_use_each_other():
+    def function(x):
+        values = [x]
+        for _ in range(32):
+            values.append((sum(values) / len(values)).sin())
+        return values[-1]
+
+    check_gradients(function, leaf(16))
+
+
+@pytest.mark.full
+def test_a_thousand_pieces():
+    check(lambda pieces: torch.cat(pieces) + 1, [rand(1 + i % 3) for i in range(1000)])
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_indices_past_32_bits():
+    compiled = torch.compile(lambda x: (x + 1)[-9:].clone(), backend="gcd", dynamic=True)
+    lookup = torch.compile(lambda x, i: x.view(-1, 8)[i], backend="gcd")
+    for count in (64, 2**31 + 8):
+        x = torch.zeros(count, dtype=U8, device=DEVICE)
+        x[-1] = 7
+        assert compiled(x).tolist() == [1] * 8 + [8]
+        assert lookup(x, tensor([count // 8 - 1], torch.int32))[0, -1] == 7
+
+
+def test_numbers_that_compare_equal_have_their_own_entries():
+    x = tensor([True, False])
+    for number in (1, 1.0, True, 0.0, -0.0):
+        torch.compiler.reset()
+        got = torch.compile(lambda x, number=number: 1 / (x * number), backend="gcd")(x)
+        torch.testing.assert_close(got, 1 / (x * number))
+        assert (
+            torch.compile(lambda x, n=number: x * n, backend="gcd")(x).dtype == (x * number).dtype
+        )
+
+
+@pytest.mark.parametrize("route", ["direct", "aot"])
+def test_each_mode_has_its_own_entry(route):
+    def function(x, w):
+        return x @ w, x.detach().long() / 3
+
+    modes = [torch.enable_grad(), torch.no_grad()]
+    modes += [torch.autocast(DEVICE.type, dtype) for dtype in (BF16, torch.float16)]
+    x, w = rand(8, 8), leaf(8, 8, dtype=torch.float32)
+    for mode in modes:
+        torch.compiler.reset()
+        with mode:
+            got, eager = (
+                torch.compile(function, backend="gcd", options={"route": route})(x, w),
+                function(x, w),
+            )
+        torch.testing.assert_close(got, eager)
+        assert got[0].requires_grad == eager[0].requires_grad
+
+
+def test_an_edited_backward_is_not_served_from_a_cache():
+    @torch.library.custom_op("gcd_test::edited", mutates_args=())
+    def edited(x: torch.Tensor) -> torch.Tensor:
+        return x * 1
+
+    edited.register_fake(torch.empty_like)
+    for factor in (2, 3):
+        torch.compiler.reset()
+        edited.register_autograd(lambda ctx, g, factor=factor: g * factor)
+        x = leaf(4)
+        torch.compile(lambda x: edited(x).sum(), backend="gcd")(x).backward()
+        assert x.grad.tolist() == [factor] * 4
+
+
+def test_a_renamed_module_is_a_hit():
+    counts = Counting()
+    for name in ("First", "Second"):
+        kind = type(name, (torch.nn.Sequential,), {})
+        model = kind()
+        model.add_module(name.lower(), torch.nn.Linear(8, 13))
+        torch.compiler.reset()
+        latest = Counting()
+        with torch.no_grad():
+            compare(torch.compile(model.to(DEVICE), backend="gcd"), model, rand(3, 8))
+    assert (counts["direct"], latest["hits"]) == (2, 1)
