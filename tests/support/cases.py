@@ -399,6 +399,7 @@ CASES = {
             x.roll((1, -7), (0, 2)),
             F.pad(x, (3, 1, 2, 4), "reflect"),
             F.pad(x, (2, 20), "replicate"),
+            F.pad(F.pad(x, (1, 2), "reflect"), (41, 44)),
         ),
         CUBE,
     ),

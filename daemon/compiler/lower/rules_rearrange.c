@@ -116,10 +116,12 @@ static Node *triangle(Site *s) {
     return where(s, kept, x, like(s, x, 0));
 }
 
-/* x at positions along one dimension that a formula gives, and that are known to lie inside it. */
+/* x at positions along one dimension that a formula gives. The check also keeps them in range
+ * where a later pad asks for elements that do not exist. */
 static Node *pick_along(Site *s, Node *x, int dim, Node *positions) {
     Node *indices[MAX_DIMS];
     Dims sizes = x->sizes;
+    positions = ir_check(s->p, positions, sizes.at[dim]);
     sizes.at[dim] = positions->sizes.at[0];
     for (int d = dim + 1; d < sizes.rank; d++)
         positions = ir_unsqueeze(s->p, positions, positions->sizes.rank);
