@@ -142,11 +142,16 @@ static Node *index_write(Site *s) {
     return put(s, s->rule->op, x, selection, values);
 }
 
+/* By way of a mask, so that an index which repeats counts once in the value's gradient. */
 static Node *index_fill(Site *s) {
     Node *x = arg_tensor(s, 0);
-    if (arg_is_tensor(s, 3) && s->lineage && arg_value(s, 3)->history->lineage)
-        UNSUPPORTED(s, "an index that repeats must count once in the value's gradient");
-    return put(s, OP_COPY, x, select_slices(s, x, true), arg_as(s, 3, x->dtype));
+    int dim = arg_dim(s, 1, x->sizes.rank, 0);
+    Dims sizes = dims_filled(x->sizes.rank, ir_int(s->p, 1));
+    sizes.at[dim] = x->sizes.at[dim];
+    Node *none = ir_constant(s->p, BOOL, sizes, (Number){0}),
+         *yes = ir_constant(s->p, BOOL, (Dims){0}, number_of(BOOL, 1));
+    return where(s, put(s, OP_COPY, none, select_slices(s, none, true), yes),
+                 arg_as(s, 3, x->dtype), x);
 }
 
 /* x[mask] = value, which needs no count of the mask. */
