@@ -366,7 +366,6 @@ CASES = {
             x.scatter(1, indices(24, 4, 3), 1),
             x.index_copy(1, indices(24, 5), y[:, :5]),
             x.index_fill(0, indices(6, 3) - 2, 1),
-            x.index_fill(1, indices(2, 5), y[0, 0]),
             x.index_put((indices(6, 4), indices(24, 4) - 9), y[0, :4]),
             x.index_put((x > y,), y[0, 0].detach()),
         ),

@@ -139,3 +139,7 @@ def test_attention_whose_mask_hides_whole_rows(first, graphs):
     q = leaf(2, 4, 64, 32, dtype=torch.bfloat16)
     check_gradients(function, q)
     assert graphs[0][1]["library"] == 2
+
+
+def test_a_filled_index_that_repeats_counts_once():
+    check_gradients(lambda x, value: x.index_fill(1, tensor([1, 3, 1]), value), leaf(4, 5), leaf())
