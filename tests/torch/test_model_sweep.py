@@ -49,6 +49,7 @@ TRANSFORMERS = [
     "gpt2",
 ]
 TRANSFORMERS += ["gpt_neox", "gptj", "llama", "mistral", "opt", "phi", "qwen3", "roberta", "t5"]
+HAS_AN_AUTOGRAD_FUNCTION = {"bloom"}
 TINY_VIT = dict(img_size=32, patch_size=8, embed_dim=32, depth=2, num_heads=2)
 TIMM = {
     "convnext_atto": dict(depths=(1, 1, 1, 1), dims=(8, 16, 16, 32)),
@@ -124,7 +125,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "mode", "shapes"), list(sweep(CASES, 40)))
-def test_model(name, mode, shapes, graphs, record_property):
+def test_model(name, mode, shapes, graphs):
     model, make_input = build(name)
     model = oracle.perturb(model.to(DEVICE)).train(mode == "train")
     check, counts = check_inference if mode == "infer" else check_training, Counting()
@@ -136,14 +137,5 @@ def test_model(name, mode, shapes, graphs, record_property):
         check(compiled, model, [make_input(batch) for batch in batches])
     assert latest["misses"] == 0 < latest["hits"]
     calls = sum(source.count("aten.") for source, _ in graphs)
-    is_direct = not counts["via_aot"] and counts["opaque_steps"] < 0.02 * calls
-    record_property("model", is_direct)
-    print(
-        name,
-        mode,
-        shapes,
-        "DIRECT" if is_direct else "INDIRECT",
-        counts["via_aot"],
-        counts["opaque_steps"],
-        calls,
-    )
+    assert counts["opaque_steps"] < 0.02 * calls
+    assert bool(counts["via_aot"]) == (mode == "train" and name in HAS_AN_AUTOGRAD_FUNCTION)
