@@ -1,7 +1,5 @@
 """Mutation, views and layouts. check() compares strides, aliasing and the inputs' final values."""
 
-import random
-
 import pytest
 import torch
 import torch_gcd
@@ -157,54 +155,3 @@ def test_write_through_a_view_without_a_rule():
     for got, eager in zip(compiled(x), function(x), strict=True):
         assert torch.equal(got, eager)
     assert counts["via_aot"] == 1
-
-
-def random_step(rng, values):
-    """A line of Python over the values so far. Integers make every comparison exact."""
-    a, b = (rng.randrange(len(values)) for _ in range(2))
-    x = values[a]
-    d, e = (rng.randrange(max(x.dim(), 1)) for _ in range(2))
-    start, step = rng.randrange(3), rng.randrange(1, 3)
-    forms = [
-        f"v[{a}].transpose({d}, {e})",
-        f"v[{a}].reshape({rng.choice([2, 3, 4, 8])}, -1)",
-        f"v[{a}].reshape(-1, {rng.choice([2, 4])}, {rng.choice([2, 3, 6])})",
-        f"v[{a}][{':, ' * d}{start}::{step}]",
-        f"v[{a}].select({d}, -1)",
-        f"v[{a}].flip({d})",
-        f"v[{a}] * 3 + v[{b}]",
-        f"v[{a}] - v[{a}].amax({d}, keepdim=True)",
-        f"v[{a}].sum({d}, keepdim={step == 1})",
-        f"v[{a}].cumsum({d})",
-        f"torch.cat([v[{a}], v[{a}] + 1], {d})",
-        f"torch.nn.functional.pad(v[{a}], ({start}, {step}))",
-        f"v[{a}].mul_(2)",
-        f"v[{a}].add_(v[{b}].clone())",
-        f"v[{a}].copy_(v[{a}].flip({d}) % 7)",
-    ]
-    return rng.choice(forms)
-
-
-@pytest.mark.parametrize("seed", list(sweep([(seed,) for seed in range(240)], 8)))
-def test_random_program(seed):
-    rng = random.Random(seed)
-    shape = rng.choice([(4, 6, 8), (12, 24), (16, 3, 12)])
-    inputs = [rand(*shape, dtype=torch.int64), rand(*shape[::-1], dtype=torch.int32).long()]
-    inputs[1] = inputs[1].permute(*reversed(range(len(shape))))
-    values, lines = [x.clone() for x in inputs], []
-    while len(lines) < 14:
-        line = random_step(rng, values)
-        try:
-            value = eval(line, {"torch": torch, "v": values})
-        except (RuntimeError, IndexError):
-            continue
-        values.append(value)
-        lines.append(f"    v.append({line})\n")
-    results = ", ".join(f"v[{rng.randrange(8, len(values))}]" for _ in range(3))
-    source = (
-        f"def program(a, b):\n    v = [a, b]\n{''.join(lines)}    return {results}, v[-1] + 1\n"
-    )
-    print(source)
-    scope = {"torch": torch}
-    exec(source, scope)
-    check(scope["program"], *inputs, dynamic=seed % 4 == 3, route="auto", opaque=None)

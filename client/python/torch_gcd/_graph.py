@@ -107,6 +107,15 @@ def _written(op: _private.OpOverload, named: dict[str, Any]) -> list[Value]:
     return values_in([named.get(name) for name in names])
 
 
+def _has_data_dependent_size(fake: Any) -> bool:
+    numbers = _sizes.numbers_in(fake) if isinstance(fake, torch.Tensor) else ()
+    return any(
+        _private.is_data_dependent(_private.expression_of(n))
+        for n in numbers
+        if not isinstance(n, int)
+    )
+
+
 class Graph:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -124,16 +133,12 @@ class Graph:
             and tensor.layout == torch.strided
             and tensor.dim() <= MAX_RANK
             and not (tensor.is_nested or tensor.is_neg())
-            and not any(
-                _private.is_data_dependent(_private.expression_of(number))
-                for number in _sizes.numbers_in(tensor)
-                if not isinstance(number, int)
-            )
+            and not _has_data_dependent_size(tensor)
         )
 
-    def _value(self, fake: Any) -> Value:
+    def _value(self, fake: Any, is_trusted: bool = True) -> Value:
         is_tensor = isinstance(fake, torch.Tensor)
-        value = Value(fake, is_tensor and self._is_native(fake))
+        value = Value(fake, is_tensor and is_trusted and self._is_native(fake))
         value.symbols = list(_sizes.symbols_in(fake))
         if is_tensor:
             value.storage = _private.storage_of(fake)
@@ -174,6 +179,8 @@ class Graph:
             operand.used = True
         call = Call(op, tuple(args), dict(kwargs), [], writes, node)
         self.calls.append(call)
+        # Where one result's size depends on data, PyTorch can trace the others' types wrongly.
+        is_trusted = not any(map(_has_data_dependent_size, leaves(result)))
 
         def take(fake: Any) -> Any:
             if not isinstance(fake, torch.Tensor):
@@ -181,7 +188,7 @@ class Graph:
                 is_new = isinstance(fake, _private.Symbolic) and not is_size(fake)
                 call.results.append(self._value(fake) if is_new else None)
                 return fake
-            value = self._value(fake)
+            value = self._value(fake, is_trusted)
             for target in writes:
                 if target.fake is fake or _is_same_view(target, value):
                     call.results.append(None)
