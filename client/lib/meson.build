@@ -1,0 +1,18 @@
+client_sources = files(
+  'api.c',
+  'api_graph.c',
+  'api_run.c',
+  'conditions.c',
+  'cublas.c',
+  'cuda.c',
+  'daemon.c',
+  'emulator.c',
+  'fibers.c',
+  'host.c',
+  'program.c',
+  'run.c',
+  'shim.c',
+  'start.c',
+  'torch_host.c',
+  'torch_library.c',
+)
