@@ -150,6 +150,19 @@ def test_op_rules(rules, opaque, graphs):
     assert ("aten.linear" in graphs[0][0]) == ("aten.linear" not in rules)
 
 
+def test_op_rules_reach_attention_and_say_why(caplog):
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x).sin()
+
+    counts, rules = Counting(), {"aten.scaled_dot_product_attention": "pytorch"}
+    compiled = torch.compile(function, backend="gcd", options={"op_rules": rules})
+    with caplog.at_level("DEBUG", "torch_gcd"):
+        compare(compiled, function, rand(2, 2, 8, 8))
+    assert counts["opaque_steps"] == 1
+    assert "pytorch, as op_rules says so for aten.scaled_dot_product_attention" in caplog.text
+    assert "compile, as the daemon has a rule for it" in caplog.text
+
+
 def test_an_unknown_rule_lists_the_known():
     with pytest.raises(Exception, match=r"unknown rule 'fast' for aten\.sin; known: 'compile'"):
         torch.compile(torch.sin, backend="gcd", options={"op_rules": {"aten.sin": "fast"}})(rand(3))

@@ -39,18 +39,21 @@ def _is_number(constant: torch.Tensor) -> bool:
     return not _private.is_fake(constant) and constant.is_cpu and constant.numel() == 1
 
 
+def _is(size: Any, *numbers: int) -> bool:
+    """Comparing a symbolic size would add a guard."""
+    return isinstance(size, int) and size in numbers
+
+
 def _masks_rows(mask: torch.Tensor | None) -> bool:
     strides = mask.stride() if mask is not None and mask.dtype == torch.bool else ()
-    return any(isinstance(stride, int) and not stride for stride in strides[-1:])
+    return bool(strides) and _is(strides[-1], 0)
 
 
 def _refuse_overlapping_write(call: Call) -> None:
     """Most ops reject it in eager, and neither tracing nor AOTAutograd does. So eager must run."""
     for target in call.writes:
-        if any(
-            str(stride) == "0" and str(size) not in ("0", "1")
-            for size, stride in zip(target.sizes, target.strides, strict=True)
-        ):
+        dims = zip(target.sizes, target.strides, strict=True)
+        if any(_is(stride, 0) and not _is(size, 0, 1) for size, stride in dims):
             raise GcdError(f"{call.op} writes to a tensor whose elements share memory")
 
 
@@ -104,14 +107,15 @@ class _Recorder(_private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        if func is aten.scaled_dot_product_attention.default:
-            return self.attend(by_name(func, args, kwargs))
         way = self.rules.lookup(func, self.node).way
+        if way is Way.EXPAND and func is aten.scaled_dot_product_attention.default:
+            return self.attend(by_name(func, args, kwargs))
         if way is Way.EXPAND:
             return _private.expand(self, func, args, kwargs, self.on_gpu)
         if func is aten.lift_fresh.default and _is_number(args[0]):
             result = func(*args)
-            self.numbers[id(result)] = result, _private.number_in(args[0])
+            with _private.outside_tracing():
+                self.numbers[id(result)] = result, args[0].item()
             return result
         op, operands, named = self.restate(func, args, kwargs)
         with _private.with_symbolic_sizes() if self.is_symbolic else nullcontext():

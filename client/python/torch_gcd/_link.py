@@ -162,7 +162,3 @@ class Linker:
     def step(self, call: Call, taken: list[int]) -> Step:
         arguments = map_leaves(self.leaf, (call.args, call.kwargs))
         return Step(call.op, arguments, self.keeps(call.results), taken)
-
-
-def number_in(given: Any) -> Any:
-    return given.item() if isinstance(given, torch.Tensor) else given

@@ -10,14 +10,15 @@ from torch_gcd import _private, _sizes
 from torch_gcd._backend import choose_device
 from torch_gcd._direct import record
 from torch_gcd._graph import Graph, Value, leaves, map_leaves
-from torch_gcd._link import number_in
 from torch_gcd._rules import Rules
 
 
 class _Replay:
     def __init__(self, graph: Graph, args: list[Any]) -> None:
         self.real: dict[Value, Any] = dict(graph.constants)
-        self.symbols = {name: number_in(args[position]) for name, position in graph.numbers.items()}
+        self.symbols = {
+            name: _sizes.number_in(args[position]) for name, position in graph.numbers.items()
+        }
         self.bind(graph.inputs, args)
 
     def bind(self, values: Sequence[Value | None], results: Sequence[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ def _name_of(op: _private.OpOverload) -> str:
     return str(op).removesuffix(".default")
 
 
+@functools.cache
 def _daemons_way(op: _private.OpOverload) -> Way | None:
     """An op's in-place twin has its rule."""
     known, name = _daemon.known_ops(), _name_of(op)
@@ -95,9 +97,13 @@ class Rules:
     def lookup(self, op: _private.OpOverload, node: torch.fx.Node) -> Ruling:
         key = self._override(op, node) if self.overrides else None
         way = Way(self.overrides[key]) if key else None
+        ruling = _default(op)
         # A view has no work to leave to PyTorch, and a composite that may be one is not told apart.
         if (way is Way.EXPAND and _private.is_composite(op)) or (
             way is Way.PYTORCH and not op.is_view and has_rule(op)
         ):
-            return Ruling(way, f"op_rules says so for {key}")
-        return _default(op)
+            ruling = Ruling(way, f"op_rules says so for {key}")
+        if _daemon.log.isEnabledFor(logging.DEBUG):
+            place = _daemon.describe(node)
+            _daemon.log.debug("gcd: %s (%s): %s, as %s", op, place, ruling.way.value, ruling.reason)
+        return ruling

@@ -1,16 +1,15 @@
 """Calls a compiled graph: passes its inputs, joins it to autograd and builds its outputs."""
 
 import enum
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from torch_gcd import _daemon, _native, _private, _stats, _text
+from torch_gcd import _daemon, _native, _private, _sizes, _stats, _text
 from torch_gcd._errors import GcdError, NotDirect, refuse_double_backward
 from torch_gcd._graph import Graph, leaves, map_leaves
-from torch_gcd._link import Frame, Linker, fill, number_in, remember
+from torch_gcd._link import Frame, Linker, fill, remember
 
 _FRESH, _INPUT, _VIEW_OF_INPUT, _VIEW_OF_OUTPUT = range(4)  # Output.Kind in artifact.proto
 _SEEDS = -(2**63), 2**63 - 1
@@ -127,12 +126,7 @@ class Runner:
                 raise NotDirect("mismatch", "eager differs on which outputs require a gradient")
 
     def __getstate__(self) -> dict[str, Any]:
-        with _private.outside_tracing():
-            return self.__dict__ | {"_program": None, "_constants": pickle.dumps(self._constants)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        with _private.outside_tracing():
-            self.__dict__.update(state, _constants=pickle.loads(state["_constants"]))
+        return self.__dict__ | {"_program": None}
 
     def load(self) -> None:
         self._program, summary = _daemon.compile_graph(self._source, self._device)
@@ -196,7 +190,7 @@ class Runner:
         frame = Frame()
         remember(self._keeps, given, frame)
         for name, position in self._numbers.items():
-            frame.symbols[name] = number_in(given[position])
+            frame.symbols[name] = _sizes.number_in(given[position])
         made = (self._run_recorded if self.differentiable else self.run_forward)(frame, tensors)
 
         results: list[Any] = []

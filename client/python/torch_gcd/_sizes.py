@@ -78,3 +78,8 @@ def symbols_in(fake: Any) -> Iterator[tuple[str, int]]:
             expression = _private.expression_of(number)
             if expression.is_Symbol:
                 yield expression.name, position
+
+
+def number_in(given: Any) -> Any:
+    """Dynamo passes some numbers in tensors."""
+    return given.item() if isinstance(given, torch.Tensor) else given

@@ -8,7 +8,7 @@ static Node *narrow(Site *s, Node *result) {
     return cast(s, result, arg_tensor(s, 0)->dtype);
 }
 
-static Node *one_plus_exp_minus(Site *s, Node *x) {
+static Node *one_plus_exp_minus(const Site *s, Node *x) {
     return kop(s, OP_ADD, 1, op1(s, OP_EXP, op1(s, OP_NEG, x)));
 }
 
@@ -16,7 +16,7 @@ static Node *between(Site *s, Node *x, double low, double high) {
     return opk(s, OP_MIN, opk(s, OP_MAX, x, low), high);
 }
 
-static Node *logistic(Site *s, Node *x) {
+static Node *logistic(const Site *s, Node *x) {
     return kop(s, OP_DIV, 1, one_plus_exp_minus(s, x));
 }
 
@@ -138,15 +138,14 @@ static Node *glu(Site *s) {
     return narrow(s, mul(s, ir_slice(s->p, x, dim, ir_int(s->p, 0), half, one), gate));
 }
 
-static Node *log_sigmoid(Site *s) {
-    Node *x = arg_float(s, 0);
-    return narrow(
-        s, site_slope(s, formula_log_sigmoid(s, x), x, logistic(s, op1(s, OP_NEG, x)), NULL));
-}
-
 Node *formula_log_sigmoid(const Site *s, Node *x) {
     Node *tail = op1(s, OP_LOG1P, op1(s, OP_EXP, op1(s, OP_NEG, op1(s, OP_ABS, x))));
-    return op2(s, OP_SUB, opk(s, OP_MIN, x, 0), tail);
+    Node *y = op2(s, OP_SUB, opk(s, OP_MIN, x, 0), tail);
+    return site_slope(s, y, x, logistic(s, op1(s, OP_NEG, x)), NULL);
+}
+
+static Node *log_sigmoid(Site *s) {
+    return narrow(s, formula_log_sigmoid(s, arg_float(s, 0)));
 }
 
 const Rule activation_rules[] = {

@@ -95,8 +95,7 @@ static Node *smooth_l1_loss(Site *s) {
 static Node *binary_cross_entropy_with_logits(Site *s) {
     DType dtype = arg_tensor(s, 1)->dtype;
     Node *x = arg_operand(s, 0, dtype), *target = arg_float(s, 1);
-    Node *slope = kop(s, OP_DIV, 1, kop(s, OP_ADD, 1, op1(s, OP_EXP, x)));
-    Node *logarithm = site_slope(s, formula_log_sigmoid(s, x), x, slope, NULL);
+    Node *logarithm = formula_log_sigmoid(s, x);
     if (!arg_is_none(s, 3)) {
         Node *extra = opk(s, OP_SUB, ir_detach(s->p, arg_operand(s, 3, dtype)), 1);
         logarithm = mul(s, logarithm, opk(s, OP_ADD, mul(s, extra, target), 1));

@@ -70,11 +70,6 @@ def storage_of(tensor: torch.Tensor) -> int | None:
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else None
 
 
-def number_in(tensor: torch.Tensor) -> Any:
-    with outside_tracing():
-        return tensor.item()
-
-
 def symbol_held_by(fake: Any) -> str | None:
     """Dynamo passes a Python float that may change in a tensor, whose item() is a symbol. So is
     that of some integer tensors."""

@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 class Part(Protocol):
@@ -47,6 +51,12 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: definition for op, definition in table if "_backward" in op.name()}
 
 
+def _saving_outside_tracing() -> AbstractContextManager[Any]:
+    """AOTAutograd pickles an entry in its fake mode, where a GPU constant cannot be read."""
+    save = _disable_current_modes()(AOTAutogradCache.save)
+    return mock.patch.object(AOTAutogradCache, "save", staticmethod(save))
+
+
 def compile_parts(
     module: torch.fx.GraphModule,
     inputs: Sequence[Any],
@@ -79,7 +89,7 @@ def compile_parts(
     }
     tag = f"{torch.compiler.config.cache_key_tag} {cache_tag}"
     tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
-    with config.patch(settings), tagged:
+    with config.patch(settings), tagged, _saving_outside_tracing():
         return backend(module, inputs)
 
 
