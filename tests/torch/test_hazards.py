@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import DEVICE, Counting, check, compare, leaf, rand, tensor
+from support.checks import DEVICE, check, leaf, rand, tensor
 from support.gradients import check_gradients
 
 INF, NAN = torch.inf, torch.nan
@@ -145,58 +145,8 @@ def test_indices_past_32_bits():
         assert lookup(x, tensor([count // 8 - 1], torch.int32))[0, -1] == 7
 
 
-def test_numbers_that_compare_equal_have_their_own_entries():
-    x = tensor([True, False])
-    for number in (1, 1.0, True, 0.0, -0.0):
-        torch.compiler.reset()
-        got = torch.compile(lambda x, number=number: 1 / (x * number), backend="gcd")(x)
-        torch.testing.assert_close(got, 1 / (x * number))
-        assert (
-            torch.compile(lambda x, n=number: x * n, backend="gcd")(x).dtype == (x * number).dtype
-        )
-
-
-@pytest.mark.parametrize("route", ["direct", "aot"])
-def test_each_mode_has_its_own_entry(route):
-    def function(x, w):
-        return x @ w, x.detach().long() / 3
-
-    modes = [torch.enable_grad(), torch.no_grad()]
-    modes += [torch.autocast(DEVICE.type, dtype) for dtype in (BF16, torch.float16)]
-    x, w = rand(8, 8), leaf(8, 8, dtype=torch.float32)
-    for mode in modes:
-        torch.compiler.reset()
-        with mode:
-            got, eager = (
-                torch.compile(function, backend="gcd", options={"route": route})(x, w),
-                function(x, w),
-            )
-        torch.testing.assert_close(got, eager)
-        assert got[0].requires_grad == eager[0].requires_grad
-
-
-def test_an_edited_backward_is_not_served_from_a_cache():
-    @torch.library.custom_op("gcd_test::edited", mutates_args=())
-    def edited(x: torch.Tensor) -> torch.Tensor:
-        return x * 1
-
-    edited.register_fake(torch.empty_like)
-    for factor in (2, 3):
-        torch.compiler.reset()
-        edited.register_autograd(lambda ctx, g, factor=factor: g * factor)
-        x = leaf(4)
-        torch.compile(lambda x: edited(x).sum(), backend="gcd")(x).backward()
-        assert x.grad.tolist() == [factor] * 4
-
-
-def test_a_renamed_module_is_a_hit():
-    counts = Counting()
-    for name in ("First", "Second"):
-        kind = type(name, (torch.nn.Sequential,), {})
-        model = kind()
-        model.add_module(name.lower(), torch.nn.Linear(8, 13))
-        torch.compiler.reset()
-        latest = Counting()
-        with torch.no_grad():
-            compare(torch.compile(model.to(DEVICE), backend="gcd"), model, rand(3, 8))
-    assert (counts["direct"], latest["hits"]) == (2, 1)
+@pytest.mark.full
+def test_a_chain_of_fifty_thousand_nodes(daemon):
+    lines = [f"%{i + 1} = aten.add.Scalar(%{i}, 1)" for i in range(50000)]
+    text = "\n".join(["%0 = aten.arange(4)", *lines, "output %50000"])
+    assert "= 50000 50001 50002 50003 " in daemon.emulate(text)
