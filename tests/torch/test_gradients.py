@@ -7,6 +7,7 @@ from support.cases import CASES, narrowest_of
 from support.checks import copies, leaf, rand, sweep, tensor
 from support.gradients import assert_all_agree, check_gradients, compare_gradients, differentiate
 from torch.utils._pytree import tree_leaves
+from torch_gcd import _conventions
 
 NO_GRADIENTS = {"tests", "logic", "bits", "shifts", "integer_powers", "fills", "truth"}
 NAMES = [name for name in CASES if name not in NO_GRADIENTS]
@@ -28,6 +29,11 @@ def prepare(name, dtype, make=rand):
     return apart, *(copies(args) for _ in chosen)
 
 
+def route_of(name):
+    """Later releases of PyTorch have a gradient of their own for bounds that are tensors."""
+    return "auto" if name.startswith("clamps") and _conventions.clamps_are_strict() else "direct"
+
+
 def _has_a_formula(result):
     return "NotImplemented" not in result.grad_fn.name()
 
@@ -42,8 +48,9 @@ def ties(*shape, dtype):
 def test_in_float64(name):
     """The second call, at ties and zeros, runs the same plan."""
     function, *args = prepare(name, torch.float64)
-    check_gradients(function, *args, narrowest=narrowest_of(name, torch.float64))
-    compiled = torch.compile(function, backend="gcd", dynamic=False, options={"route": "direct"})
+    route = route_of(name)
+    check_gradients(function, *args, route=route, narrowest=narrowest_of(name, torch.float64))
+    compiled = torch.compile(function, backend="gcd", dynamic=False, options={"route": route})
     compare_gradients(
         compiled,
         function,
@@ -57,7 +64,9 @@ LOW = [(n, d) for n in NAMES for d in (torch.bfloat16, torch.float32) if d in CA
 
 @pytest.mark.parametrize(("name", "dtype"), list(sweep(LOW, 12)))
 def test_in_narrower_floats(name, dtype):
-    check_gradients(*prepare(name, dtype), narrowest=narrowest_of(name, dtype))
+    check_gradients(
+        *prepare(name, dtype), route=route_of(name), narrowest=narrowest_of(name, dtype)
+    )
 
 
 def traceable_dtype(name):
@@ -72,7 +81,7 @@ def test_the_routes_agree(name):
         differentiate(
             torch.compile(function, backend="gcd", options={"route": route}), copies(args)
         )
-        for route in ("direct", "aot")
+        for route in (route_of(name), "aot")
     )
     assert_all_agree(direct, aot, aot, narrowest_of(name, torch.float64))
 
@@ -84,6 +93,15 @@ def test_symbolic_sizes(name):
         route="auto",
         dynamic=True,
         narrowest=narrowest_of(name, torch.float64),
+    )
+
+
+def test_clamps_at_their_bounds():
+    def function(x):
+        return x.clamp(-1, 2), x.clamp(max=1) * 2, x.clamp_min(0) * 4, x.clamp(1, 1) * 8
+
+    check_gradients(
+        function, tensor([-2, -1, 0, 0.5, 1, 2, torch.nan], torch.float64).requires_grad_()
     )
 
 

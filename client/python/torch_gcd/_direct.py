@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _admission, _daemon, _private, _stats
+from torch_gcd import _admission, _conventions, _daemon, _private, _stats
 from torch_gcd._errors import GcdError, NotDirect
 from torch_gcd._graph import Call, Graph, Value, by_name, leaves, map_leaves, values_in
 from torch_gcd._rules import Rules, Way, has_rule
@@ -112,6 +112,9 @@ class _Recorder(_private.TorchDispatchMode):
             return self.attend(by_name(func, args, kwargs))
         if way is Way.EXPAND:
             return _private.expand(self, func, args, kwargs, self.on_gpu)
+        if _conventions.differs(func) and any(map(self.needs_gradient, leaves((args, kwargs)))):
+            with self:
+                return _conventions.restate(func, args, kwargs)
         if func is aten.lift_fresh.default and _is_number(args[0]):
             result = func(*args)
             with _private.outside_tracing():
@@ -133,6 +136,9 @@ class _Recorder(_private.TorchDispatchMode):
 
     def is_tracked(self, leaf: Any) -> bool:
         return id(leaf) in self.values and self.values[id(leaf)].history.tracked
+
+    def needs_gradient(self, leaf: Any) -> bool:
+        return torch.is_grad_enabled() and self.is_tracked(leaf)
 
     def attend(self, named: dict[str, Any]) -> Any:
         """Which kernel computes attention is PyTorch's to decide, by what it would see in eager."""
@@ -250,6 +256,7 @@ def record(
     with _stats.timed("record"):
         final_grad_mode = _admission.check(module, inputs)
         _daemon.known_ops()
+        _conventions.clamps_are_strict()
         held = list(_admission.attributes(module).values())
         try:
             graph = _record(module, [*inputs, *held], device, rules)
