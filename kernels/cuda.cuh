@@ -49,6 +49,12 @@ DEVICE float min_or_nan(float a, float b) {
     return a;
 }
 
+// Within 2 units in the last place, and 0 in place of a subnormal.
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // The value that thread `source` of this warp passes. All 32 must call it.
 template <class T>
 DEVICE T shuffle(T value, int source) {
@@ -62,6 +68,11 @@ DEVICE void add_atomically(T &place, T x) {
 
 DEVICE void add_atomically(long long &place, long long x) {
     atomicAdd(reinterpret_cast<unsigned long long *>(&place), x);
+}
+
+// Into the second-level cache.
+DEVICE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
 DEVICE void barrier() {

@@ -48,6 +48,7 @@ MATH(atanh, ONE) MATH(erf, ONE) MATH(erfc, ONE) MATH(fmod, TWO) MATH(pow, TWO) M
 MATH(copysign, TWO) MATH(fma, THREE)
 // clang-format on
 
+#define quick_exp2 exp2f
 #define rsqrtf(x) float(1 / sqrt(double(x)))
 #define rsqrt(x) (1 / sqrt(x))
 
@@ -111,6 +112,8 @@ void add_atomically(T &place, T x) {
     else
         __builtin_add_overflow(place, x, &place);
 }
+
+inline void prefetch(const void *) {}
 
 inline void barrier() {
     emu->barrier(emu);

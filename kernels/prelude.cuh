@@ -89,6 +89,23 @@ DEVICE float minimum(float a, float b) {
     return min_or_nan(a, b);
 }
 
+// These are for values that end in 16 bits, or in a sum with 1. They take a third of the
+// instructions of expf and erff, which bound a kernel that moves two bytes for each element.
+
+// Its relative error is under 5e-7 + 1e-7 |x|. Squaring reaches the subnormals.
+DEVICE float quick_exp(float x) {
+    const float root = quick_exp2(x * 0.721347520f);
+    return root * root;
+}
+
+// Its absolute error is under 3e-6. The polynomial is a minimax fit to log2(erfc).
+DEVICE float quick_erf(float x) {
+    const float a = fabsf(x);
+    float p = fmaf(-0.00276206341f, a, 0.0288829375f);
+    p = fmaf(fmaf(fmaf(p, a, -0.14776969f), a, -0.91893065f), a, -1.62783134f);
+    return copysignf(1 - quick_exp2(p * a), x);
+}
+
 // Integer arithmetic that never traps. Division by zero gives 0.
 
 template <class T>

@@ -4,6 +4,7 @@ compiler_sources = files(
   'algebra/range.c',
   'compiler.c',
   'emit/emit.c',
+  'emit/frame.c',
   'emit/share.c',
   'emit/signature.c',
   'emit/spell.c',
@@ -61,5 +62,6 @@ compiler_sources = files(
   'plan/reuse.c',
   'plan/sizes.c',
   'schedule/schedule.c',
+  'schedule/tile.c',
   'target.c',
 )

@@ -1,9 +1,12 @@
 """Each schedule on both sides of its thresholds, and how many kernels common patterns become."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import check, rand, sweep
+from support.checks import DEVICE, check, leaf, rand, sweep
+from support.gradients import check_gradients
 
 ROWS = [(5, 10), (33, 31), (4, 64), (7, 264), (3, 768), (2, 1024), (3, 1032), (2, 2050)]
 LONG_ROWS = [(2, 4096), (1, 16385), (1, 32768), (1, 32776), (2, 70001), (1, 1 << 20)]
@@ -95,3 +98,83 @@ def test_symbolic_size_grows_past_32_bits():
         x = torch.zeros(size, dtype=torch.uint8, device="cuda")
         x[1] = 7
         assert compiled(x)[-3:].tolist() == [1, 8, 1]
+
+
+def launched(graphs, daemon):
+    """The schedules of the last graph's kernels."""
+    shown = daemon.run("gcd-stat", "show", graphs[-1][1]["key"])
+    return sorted(re.findall(r"^EXPORT\(([a-z]+)", shown, re.MULTILINE))
+
+
+def by_channel(x, a, b):
+    return torch.addcmul(a.float(), x.float(), b.float()).to(x.dtype) + b
+
+
+TILED = {
+    "flat": (lambda x: F.gelu(x) * 2, (1031, 1024)),
+    "flat_odd": (lambda x: x * 2, (1031, 1021)),
+    "transposed": (lambda a, b: a + b.t(), (1033, 1048), (1048, 1033)),
+    "transposed_squares": (lambda a, b: a + b.t(), (1032, 1048), (1048, 1032)),
+    "transposed_odd": (lambda a, b: a + b.t(), (1031, 1021), (1021, 1031)),
+    "transposed_batches": (lambda x: x.mT.contiguous(), (5, 40, 5304)),
+    "channels": (by_channel, (5501, 192), (192,), (192,)),
+    "odd_rows": (
+        lambda x, s: x * s + torch.arange(x.shape[1], device=x.device) % 7,
+        (513, 2051),
+        (513, 1),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "dynamic"),
+    list(
+        sweep(
+            [
+                (name, dtype, dynamic)
+                for name in TILED
+                for dtype in DTYPES
+                for dynamic in (False, True)
+            ],
+            4,
+        )
+    ),
+)
+def test_tiles(name, dtype, dynamic, graphs, daemon):
+    function, *shapes = TILED[name]
+    check(function, *(rand(*shape, dtype=dtype) for shape in shapes), dynamic=dynamic)
+    assert dynamic or "tile" in launched(graphs, daemon)
+
+
+def test_a_kernel_that_changes_its_input_never_repeats_an_element():
+    check(lambda x: x.add_(1), rand(1031, 1021))
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "dtype"), cases([(2128, 128), (4224, 264), (2128, 131), (2128, 1032)], 4)
+)
+def test_a_norms_backward_reads_its_inputs_once(rows, length, dtype, graphs, daemon):
+    def function(x, weight, bias):
+        return F.layer_norm(x, (length,), weight, bias)
+
+    check_gradients(
+        function, *(leaf(*shape, dtype=dtype) for shape in [(rows, length), [length], [length]])
+    )
+    assert launched(graphs, daemon) == ["column", "row", "row"]
+    assert "store_columns<" in daemon.run("gcd-stat", "show", graphs[-1][1]["key"])
+
+
+def test_rows_that_need_the_sums_of_columns():
+    check(lambda x: (x.sum(1), (x - x.sum(0)).amax(1), x.amax(0)), rand(2128, 128))
+
+
+def test_quick_functions_on_every_16_bit_number():
+    """Their own errors must vanish in the rounding."""
+    for dtype in (torch.bfloat16, torch.float16):
+        x = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(dtype)
+        pairs = torch.stack([x, torch.zeros_like(x)], 1)
+        got = torch.compile(lambda x, y: (F.gelu(x), y.softmax(1)), backend="gcd")(x, pairs)
+        exact = F.gelu(x.double()), pairs.double().softmax(1)
+        info = torch.finfo(dtype)
+        for a, b, least in zip(got, exact, (4e-6, info.tiny * info.eps), strict=True):
+            torch.testing.assert_close(a.double(), b, rtol=info.eps, atol=least, equal_nan=True)

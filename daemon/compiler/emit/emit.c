@@ -1,20 +1,9 @@
-/* Writes a kernel's statements: its coordinates and then its stages. */
+/* Writes a kernel's statements, stage by stage. */
 #include <string.h>
 
 #include "daemon/compiler/emit/emitter.h"
 
 enum { MAX_NAME_PARTS = 4 };
-
-PRINTF_LIKE(2, 3) static void line(Emitter *e, const char *format, ...) {
-    e->depth -= format[0] == '}';
-    text_add(&e->text, "%*s", 4 * e->depth, "");
-    va_list args;
-    va_start(args, format);
-    text_add_list(&e->text, format, args);
-    va_end(args);
-    e->depth += e->text.data[e->text.length - 1] == '{';
-    text_put(&e->text, "\n");
-}
 
 static bool by_lane(const Scalar *scalar) {
     return scalar->uses & USES_LANE;
@@ -45,12 +34,33 @@ static void load_pack(Emitter *e, const Scalar *scalar) {
                *mask = scalar->mask ? spell_use(e, scalar->mask) : "true";
     line(e, "const auto %s_pack = load_pack<%d>(%s, %s, %s);", spell_name(e, scalar),
          e->schedule.lanes, buffer, address, mask);
+    /* A band's rows are taken one after another, by too few threads to hide memory's delay. */
+    const Expr *length = e->body->length;
+    if (e->schedule.band && scalar->index == expr_add(expr_mul(e->row, length), e->body->step))
+        line(e, "if (has_next) prefetch(%s + %s);", buffer,
+             spell_index(e, expr_add(first, expr_times(length, e->schedule.across))));
+}
+
+/* A transposed tensor is read in packs that run across the turns, one for each lane. */
+static void load_square(Emitter *e, const Scalar *scalar) {
+    const Expr *first = emitter_turns_address(e, scalar);
+    if (!first)
+        return;
+    int side = e->schedule.lanes;
+    const char *name = spell_name(e, scalar),
+               *buffer = spell_buffer(e, scalar->source, false, true);
+    line(e, "Pack<%s, %d> %s_square[%d];", spell_stored_type(scalar->dtype), side, name, side);
+    open_lanes(e);
+    const char *address = spell_index(e, first),
+               *mask = scalar->mask ? spell_use(e, scalar->mask) : "true";
+    line(e, "%s_square[l] = load_pack<%d>(%s, %s, %s);", name, side, buffer, address, mask);
+    line(e, "}");
 }
 
 /* Rows past the end are computed, so that every thread meets the barriers, but never stored. What
  * all of a row's threads know is stored by the first. */
 static const char *store_guard(const Emitter *e, const Member *member) {
-    if (e->schedule.kind == SCHEDULE_POINTWISE)
+    if (!e->group->anchor)
         return "";
     if (!member->per_point)
         return "if (live && t == 0) ";
@@ -58,7 +68,7 @@ static const char *store_guard(const Emitter *e, const Member *member) {
 }
 
 static const Expr *store_pack_address(const Emitter *e, const Member *member) {
-    return emitter_pack_address(e, member->node, member->address, NULL);
+    return member->is_banded ? NULL : emitter_pack_address(e, member->node, member->address, NULL);
 }
 
 static bool stores_by_lane(const Member *member) {
@@ -74,6 +84,10 @@ static size_t member_number(const Emitter *e, const Member *member) {
 
 static void store(Emitter *e, const Member *member) {
     const char *value = spell_use(e, member->value);
+    if (member->is_banded) {
+        line(e, "sums%zu[c][%s] += %s;", member_number(e, member), e->in_lanes ? "l" : "0", value);
+        return;
+    }
     if (store_pack_address(e, member)) {
         line(e, "put(out%zu.at[l], %s);", member_number(e, member), value);
         return;
@@ -141,7 +155,7 @@ static int count_unrolled(const Emitter *e, const Stage *stage) {
     EACH (scalar, stage->scalars)
         if (scalar->kind == SCALAR_LOAD)
             bytes += dtype_info(scalar->dtype)->bytes * (by_lane(scalar) ? e->schedule.lanes : 1);
-    return bytes <= 16 ? 4 : bytes <= 48 ? 2 : 1;
+    return bytes <= 4 ? 16 : bytes <= 16 ? 4 : bytes <= 48 ? 2 : 1;
 }
 
 static void open_walk(Emitter *e, const Stage *stage) {
@@ -191,7 +205,11 @@ static void emit_stage(Emitter *e, const Stage *stage) {
         for_each_lane(e, total,
                       spell_number(arena, total->dtype, op_identity(total->op, total->dtype)));
     }
-    if (stage->walks)
+    EACH (scalar, stage->scalars)
+        load_square(e, scalar);
+    if (stage->walks && s->kind == SCHEDULE_TILE)
+        emitter_open_turns(e);
+    else if (stage->walks)
         open_walk(e, stage);
     emit_work(e, stage);
     if (stage->walks)
@@ -200,26 +218,6 @@ static void emit_stage(Emitter *e, const Stage *stage) {
         line(e, "reduce_threads<%s, %d, %d, %d, %d>(%s%s);", spell_combiner(total->op),
              s->kind == SCHEDULE_COLUMN ? s->across : 1, s->along, s->across * s->along,
              by_lane(total) ? s->lanes : 1, by_lane(total) ? "" : "&", spell_name(e, total));
-}
-
-static void emit_coordinates(Emitter *e) {
-    const Schedule *s = &e->schedule;
-    if (s->kind == SCHEDULE_POINTWISE) {
-        line(e, "const index x = block * %d + index(threadIdx.x);", s->across);
-        line(e, "if (x >= index(%s)) return;", spell_integer(e, s->rows));
-        return;
-    }
-    const char *rows = spell_index(e, s->rows);
-    bool column = s->kind == SCHEDULE_COLUMN;
-    int inner = column ? s->across : s->along;
-    line(e, "const index t = threadIdx.x %c %d;", column ? '/' : '%', inner);
-    line(e, "const index mine = block * %d + index(threadIdx.x %c %d);", s->across,
-         column ? '%' : '/', inner);
-    if (expr_is_multiple(s->rows, s->across))
-        line(e, "const bool live = true;");
-    else
-        line(e, "const bool live = mine < %s;", rows);
-    line(e, "const index x = live ? mine : 0;");
 }
 
 /* Indices are 32 bits wide if every tensor that the kernel touches is small enough. Where that
@@ -275,8 +273,15 @@ static Emitter *prepare(const Fusion *f, const Group *group, bool vectorize) {
                    .depth = 1};
     const Schedule *s = &e->schedule;
     Body *body = e->body = body_new(f, group->anchor ? group->anchor : group->members.at[0]);
-    body->row = e->row = expr_variable(s->rows, 0);
-    body->step = e->step = expr_variable(s->steps, USES_STEP);
+    e->row = expr_variable(s->rows, s->tile.order == TURNS_ACROSS ? USES_STEP : 0);
+    e->step = expr_variable(s->steps, s->tile.order == TURNS_ALONG ? USES_STEP : 0);
+    int adjacent = s->tile.order == TURNS_ADJACENT ? s->tile.turns : 1;
+    e->turn = expr_variable(ir_int(p, adjacent), USES_STEP);
+    body->row = expr_add(expr_times(e->row, adjacent), e->turn);
+    if (s->kind == SCHEDULE_TILE)
+        body->row = expr_add(expr_mul(body->row, s->steps), e->step);
+    else
+        body->step = e->step;
     e->lane = expr_variable(ir_int(p, s->lanes), USES_LANE);
     const Expr **widened = s->kind == SCHEDULE_ROW ? &body->step : &body->row;
     *widened = expr_add(expr_times(*widened, s->lanes), e->lane);
@@ -310,14 +315,15 @@ Kernel *emit_kernel(const Fusion *f, const Group *group) {
     if (e->schedule.lanes > 1 && !(has_packs(e) && job_applies(f->p->job, PASS_VECTORIZE)))
         e = prepare(f, group, false);
     emitter_plan_stages(e);
-    emit_coordinates(e);
+    emitter_open_frame(e);
     for (int i = 0; i < e->stage_count; i++)
         emit_stage(e, &e->stages[i]);
+    emitter_close_frame(e);
     choose_index_width(e);
 
     Kernel *kernel = e->kernel;
     kernel->threads = e->schedule.across * e->schedule.along;
-    kernel->blocks = expr_ceil_div(e->schedule.rows, ir_int(f->p, e->schedule.across));
+    kernel->blocks = schedule_blocks(&e->schedule);
     kernel->name = make_name(e);
     kernel->statements = e->text.data;
     return kernel;

@@ -82,13 +82,17 @@ static const char *spell_size(Emitter *e, const Expr *size) {
 
 static void print_index_atom(Text *text, const Atom *atom, void *context) {
     Emitter *e = context;
-    if (!(atom->uses & USES_VARIABLE))
+    const Expr *const variables[] = {e->row, e->step, e->lane, e->turn};
+    size_t which = 0;
+    while (which < COUNT_OF(variables) && atom != expr_atom(variables[which]))
+        which++;
+    if (which < COUNT_OF(variables))
+        text_add(text, "%c", "xrlc"[which]);
+    else if (atom->uses & USES_VARIABLE)
+        text_put(text, spell_use(e, body_atom(e->body, atom)));
+    else
         text_add(text, "index(%s)",
                  atom->a ? spell_operation(e, atom, "i64", spell_size) : spell_symbol(e, atom));
-    else if (atom == expr_atom(e->row) || atom == expr_atom(e->step) || atom == expr_atom(e->lane))
-        text_put(text, atom == expr_atom(e->row) ? "x" : atom == expr_atom(e->step) ? "r" : "l");
-    else
-        text_put(text, spell_use(e, body_atom(e->body, atom)));
 }
 
 static void print_index_number(Text *text, uint64_t magnitude) {
@@ -160,11 +164,20 @@ const char *spell_use(Emitter *e, const Scalar *scalar) {
     return FORMAT(e, "%s%s", spell_name(e, scalar), spell_subscripts(e, scalar, false));
 }
 
+/* Whether rounding it to the dtype would change nothing, as far as its last op shows. */
+static bool is_exact_in(const Scalar *scalar, DType dtype) {
+    bool keeps = scalar->kind == SCALAR_OP && (scalar->op == OP_NEG || scalar->op == OP_ABS);
+    const Scalar *x = keeps ? scalar->operands[0] : scalar;
+    return x->kind == SCALAR_OP && x->op == OP_CAST && x->operands[0]->dtype == dtype;
+}
+
 static const char *spell_cast(Emitter *e, const Scalar *scalar) {
     DType from = scalar->operands[0]->dtype, to = scalar->dtype;
     const char *x = spell_use(e, scalar->operands[0]);
     if (to == F16 || to == BF16)
-        return FORMAT(e, "round_to_%s(%s)", dtype_info(to)->name, x);
+        return is_exact_in(scalar->operands[0], to)
+                   ? x
+                   : FORMAT(e, "round_to_%s(%s)", dtype_info(to)->name, x);
     if (to == dtype_widened(from))
         return x;
     /* PyTorch wraps a negative float into a u8, where CUDA would give 0. */
@@ -196,6 +209,8 @@ static const char *masked(Emitter *e, const Scalar *scalar, const char *value) {
 static const char *spell_load(Emitter *e, const Scalar *scalar) {
     if (emitter_pack_address(e, scalar->source, scalar->index, scalar->mask))
         return FORMAT(e, "unpack(%s_pack.at[l])", spell_name(e, scalar));
+    if (emitter_turns_address(e, scalar))
+        return FORMAT(e, "unpack(%s_square[l].at[c])", spell_name(e, scalar));
     const char *buffer = spell_buffer(e, scalar->source, false, false);
     return masked(e, scalar, FORMAT(e, "unpack(%s[%s])", buffer, spell_index(e, scalar->index)));
 }

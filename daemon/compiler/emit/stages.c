@@ -2,16 +2,28 @@
  * row is kept on chip, and otherwise loads and computes it again. */
 #include "daemon/compiler/emit/emitter.h"
 
-const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr *address,
-                                 const Scalar *mask) {
-    int lanes = e->schedule.lanes;
+/* `along` runs over the elements of a pack, and has the flag `uses`. */
+static const Expr *find_pack(const Emitter *e, const Node *node, const Expr *address,
+                             const Scalar *mask, const Expr *along, unsigned uses) {
     int before = e->p->is_backward ? (int)e->p->job->graph->n_inputs : 0;
     bool is_input = node->op == OP_INPUT || node->op == OP_WRITE;
-    if (lanes == 1 || (mask && (mask->uses & USES_LANE)) ||
+    if (expr_is(along, 0) || (mask && (mask->uses & uses)) ||
         (is_input && !job_input_is_aligned(e->p->job, before + node->with.position)))
         return NULL;
-    const Expr *first = expr_sub(address, e->lane);
-    return !(first->uses & USES_LANE) && expr_is_multiple(first, lanes) ? first : NULL;
+    const Expr *first = expr_sub(address, along);
+    return !(first->uses & uses) && expr_is_multiple(first, along->max + 1) ? first : NULL;
+}
+
+const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr *address,
+                                 const Scalar *mask) {
+    return find_pack(e, node, address, mask, e->lane, USES_LANE);
+}
+
+const Expr *emitter_turns_address(const Emitter *e, const Scalar *load) {
+    bool is_square = load->kind == SCALAR_LOAD && (load->uses & USES_LANE) &&
+                     !emitter_pack_address(e, load->source, load->index, load->mask);
+    return is_square ? find_pack(e, load->source, load->index, load->mask, e->turn, USES_STEP)
+                     : NULL;
 }
 
 static bool is_worth_a_register(const Scalar *scalar) {
@@ -73,7 +85,8 @@ void emitter_plan_stages(Emitter *e) {
         if (!body->f->of[member->node->id].escapes)
             continue;
         find_reductions(e, member->value, seen);
-        PUSH(arena, e->stages[2 * member->value->phase + member->per_point].stores, member);
+        bool walks = member->per_point || e->schedule.kind == SCHEDULE_TILE;
+        PUSH(arena, e->stages[2 * member->value->phase + walks].stores, member);
     }
     for (int i = 0; i < e->stage_count; i++) {
         Stage *stage = &e->stages[i];

@@ -1,5 +1,8 @@
 #include "daemon/compiler/fuse/body.h"
 
+/* A thread holds a sum for each of its elements of a row, which bounds the first two. */
+enum { MAX_BANDED = 4, LONGEST_BANDED_ROW = 4096, SHORTEST_BANDED_ROW = 128 };
+
 static Scalar *evaluate(Body *b, Node *node, const Dims *index, Scalar *mask);
 
 static void need(Body *b, Scalar *scalar, Scalar *other) {
@@ -209,7 +212,7 @@ static Scalar *compute(Body *b, Node *node, const Dims *index, Scalar *mask) {
 static Scalar *load(Body *b, Node *node, const Expr *address, Scalar *mask) {
     unsigned uses = 0;
     EACH (member, b->members) {
-        if (member->node == node && (b->proven || member->address == address))
+        if (member->node == node && !member->is_banded && (b->proven || member->address == address))
             return member->value;
         uses |= member->node == node ? USES_OTHERS : 0;
     }
@@ -241,6 +244,19 @@ static Scalar *evaluate(Body *b, Node *node, const Dims *index, Scalar *mask) {
         visit(b, node);
     }
     return *slot;
+}
+
+int64_t body_choose_band(const Target *target, const Expr *rows, const Expr *length) {
+    if (!expr_is_constant(rows) || !expr_is_constant(length) || length->min < SHORTEST_BANDED_ROW ||
+        length->min > LONGEST_BANDED_ROW)
+        return 0;
+    /* Two blocks fit a processor whatever registers they need, so none is left for a second wave.
+     */
+    int64_t most = (int64_t)target->processors * 2;
+    for (int64_t bands = most; bands > most / 2; bands--)
+        if (rows->min && rows->min % (bands * BAND_UNIT) == 0)
+            return rows->min / bands;
+    return 0;
 }
 
 Body *body_new(const Fusion *f, const Node *leader) {
@@ -292,6 +308,33 @@ static Scalar *add_loop(Body *b, Node *node, Dims *index) {
     return value;
 }
 
+/* Whether it sums [bands, band, length], as that lies in memory, over the middle. */
+static bool add_banded(Body *b, Node *node) {
+    Program *p = b->f->p;
+    Node *x = node->operands[0];
+    int64_t band = body_choose_band(p->job->target, b->rows, b->length);
+    int others = 0;
+    EACH (member, b->members)
+        others += member->is_banded;
+    if (!band || others == MAX_BANDED || node->with.combiner != OP_ADD || node->dtype != F32 ||
+        !expr_is(reduction_length(p, node), band) || ir_numel(p, x) != expr_mul(b->rows, b->length))
+        return false;
+    const Expr *position = expr_add(expr_mul(b->row, b->length), b->step);
+    Dims index, strides = dims_dense(&x->sizes, ir_order(x));
+    int dim = __builtin_ctz(node->with.axes);
+    if (!b->proven && (position != point_position(b) || node->with.axes != 1u << dim ||
+                       strides.at[dim] != b->length))
+        return false;
+    index_split(&index, position, &x->sizes, ir_order(x), ~0u);
+    Member member = {node, .per_point = true, .is_banded = true, b->step,
+                     evaluate(b, x, &index, NULL)};
+    if (member.value->uses & USES_OTHERS)
+        return false;
+    visit(b, node);
+    PUSH(p->arena, b->members, arena_copy(p->arena, &member, sizeof member));
+    return true;
+}
+
 /* A thread may write to an input only where no other thread reads it. */
 static bool disturbs_a_read(const Body *b, const Node *write, const Expr *address) {
     EACH (scalar, b->scalars)
@@ -304,6 +347,8 @@ static bool disturbs_a_read(const Body *b, const Node *write, const Expr *addres
 bool body_add(Body *b, Node *node) {
     Program *p = b->f->p;
     const Expr *numel = ir_numel(p, node);
+    if (b->anchor && needs_rows(p, node) && reduces_rows(b->anchor) != reduces_rows(node))
+        return reduces_rows(b->anchor) && add_banded(b, node);
     Member member = {node, .per_point = node->op == OP_SCAN || numel != b->rows};
     Dims index;
     if (node->op == OP_SCATTER) { /* it is alone, and its domain is its values */

@@ -3,7 +3,10 @@
  * The domain is `rows` x `length`, and `length` is 1 without an anchor. A member has an element for
  * each row or for each point, and takes them in the order in which it lies in memory. Views turn
  * into arithmetic on the point's coordinates. Members can share a kernel if each reads the others
- * only at the element that its own thread has just computed. */
+ * only at the element that its own thread has just computed.
+ *
+ * A kernel of rows may also sum their columns, over each *band* of neighbouring rows. A block then
+ * takes a whole band. A norm's backward needs both kinds of sum, and so reads its inputs once. */
 #pragma once
 
 #include "daemon/compiler/fuse/fuse.h"
@@ -13,6 +16,8 @@ enum {
     USES_STEP = USES_CALLER << 1,   /* differs along a row */
     USES_OTHERS = USES_CALLER << 2, /* needs an element of a member that another thread computes */
 };
+
+enum { BAND_UNIT = 16 }; /* divides every band */
 
 typedef enum {
     SCALAR_CONSTANT,
@@ -49,6 +54,7 @@ struct Scalar {
 typedef struct {
     Node *node;
     bool per_point; /* not per row */
+    bool is_banded; /* it is the sum of `value` over the rows of a band, and has no address */
     const Expr *address;
     Scalar *value;
 } Member;
@@ -66,6 +72,8 @@ typedef struct Body {
     Table values, atoms, seen;
 } Body;
 
+/* The rows in each band, if the sums of columns of this many rows can be had so; else 0. */
+int64_t body_choose_band(const Target *target, const Expr *rows, const Expr *length);
 /* The domain that a node has on its own. The caller may change `row`, `step`, `lanes` and `proven`
  * before it adds the first member. */
 Body *body_new(const Fusion *f, const Node *leader);

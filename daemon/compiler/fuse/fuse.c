@@ -30,16 +30,16 @@ static bool may_join(const Fusion *f, const Group *group, const Node *node) {
         return false;
     if (node->op == OP_SCATTER || group->members.at[0]->op == OP_SCATTER)
         return false;
-    if (node->op == OP_SCAN || (anchor && (anchor->op == OP_SCAN || node->op == OP_WRITE)))
-        return false;
-    return !anchor || !needs_rows(f->p, node) || reduces_rows(anchor) == reduces_rows(node);
+    return node->op != OP_SCAN && !(anchor && (anchor->op == OP_SCAN || node->op == OP_WRITE));
 }
 
 static bool try_joining(Fusion *f, Group *group, Node *node) {
     if (!may_join(f, group, node))
         return false;
     Body *body = group->body;
-    if (needs_rows(f->p, node) && !group->anchor) { /* the members move to the node's domain */
+    /* The members move to the node's domain, where sums of columns are banded. */
+    if (needs_rows(f->p, node) &&
+        (!group->anchor || reduces_rows(node) > reduces_rows(group->anchor))) {
         body = body_new(f, node);
         EACH (member, group->members)
             if (!body_add(body, member))

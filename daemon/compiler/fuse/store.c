@@ -113,22 +113,31 @@ static void add_up(Fusion *f, Cost *costs, const Node *node) {
     }
 }
 
+/* What a gate reads is not counted: it takes a byte, or follows from what is read anyway. */
+static int count_large_reads(const Fusion *f, const Node *node) {
+    if (f->of[node->id].stored)
+        return 1;
+    if (node->op == OP_CAST || (node->op == OP_WHERE && node->operands[2]->op == OP_CONSTANT))
+        return count_large_reads(f, node->operands[node->op == OP_WHERE]);
+    int count = 0;
+    EACH (read, f->of[node->id].reads)
+        count += likely_numel(f->p, read) > likely_numel(f->p, node) / 4;
+    return count;
+}
+
 static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost) {
     const Nodes *reads = &f->of[node->id].reads;
     if (cost->ops > MAX_OPS || cost->depth > MAX_DEPTH || reads->count > MAX_READS)
         return true;
     if (ir_is_transparent(node))
         return false;
-    int large_reads = 0;
     bool has_producer = false; /* a kernel that it may join, and so cost no launch */
-    EACH (read, *reads) {
-        large_reads += likely_numel(f->p, read) > likely_numel(f->p, node) / 4;
+    EACH (read, *reads)
         has_producer |= read->op != OP_INPUT;
-    }
     bool costly = cost->slow || cost->ops > MAX_CHEAP_OPS;
     bool costly_to_repeat = costly || (cost->divides && has_producer);
     return (cost->repeated && costly_to_repeat) ||
-           (cost->readers > 1 && (costly || large_reads > 1));
+           (cost->readers > 1 && (costly || count_large_reads(f, node) > 1));
 }
 
 Fusion *choose_stored(Program *p) {

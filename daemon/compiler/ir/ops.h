@@ -83,7 +83,9 @@
     X(ACOSH, 1, FLOATS, SLOW, "acosh$f($a)", NULL)                                                 \
     X(ATANH, 1, FLOATS, SLOW, "atanh$f($a)", NULL)                                                 \
     X(ERF, 1, FLOATS, SLOW, "erf$f($a)", NULL)                                                     \
-    X(ERFC, 1, FLOATS, SLOW, "erfc$f($a)", NULL)
+    X(ERFC, 1, FLOATS, SLOW, "erfc$f($a)", NULL)                                                   \
+    X(QUICK_EXP, 1, FLOATS, SLOW, "quick_exp($a)", NULL) /* see kernels/prelude.cuh */             \
+    X(QUICK_ERF, 1, FLOATS, SLOW, "quick_erf($a)", NULL)
 
 #define X(name, ...) OP_##name,
 typedef enum { STRUCTURAL_OPS(X) POINTWISE_OPS(X) OP_COUNT } Op;

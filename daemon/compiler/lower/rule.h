@@ -116,8 +116,13 @@ Node *formula_softmax(const Site *s, Node *x, int dim, bool safe, DType dtype);
 Node *formula_first_match(const Site *s, Node *x, Node *extreme, Node *positions, Axes axes);
 /* torch.matmul for operands of rank 2 or more, in their own dtype. The bias may be NULL. */
 Node *formula_product(const Site *s, Node *a, Node *b, Node *bias);
+/* No more exact than is needed for a value that is then rounded to `ends_in`. It has no gradient.
+ */
+Node *formula_exp(const Site *s, Node *x, DType ends_in);
 Node *formula_log_sigmoid(const Site *s, Node *x);
 /* Zeroes each element with this probability, and scales the rest. `kept` may be NULL. */
 Node *formula_dropout(const Site *s, Node *x, double probability, Node **kept);
 /* Whether the node is a log-softmax along `dim`, but for casts; if so, of what. */
 bool formula_is_log_softmax(const Node *node, int dim, Node **logits, Node **logarithms);
+/* Whether it is the result of a norm that works out its own statistics, but for a cast. */
+bool formula_is_norm(const Node *node);

@@ -8,6 +8,10 @@ static Node *narrow(Site *s, Node *result) {
     return cast(s, result, arg_tensor(s, 0)->dtype);
 }
 
+Node *formula_exp(const Site *s, Node *x, DType ends_in) {
+    return op1(s, x->dtype == F32 && dtype_info(ends_in)->bytes == 2 ? OP_QUICK_EXP : OP_EXP, x);
+}
+
 static Node *one_plus_exp_minus(const Site *s, Node *x) {
     return kop(s, OP_ADD, 1, op1(s, OP_EXP, op1(s, OP_NEG, x)));
 }
@@ -24,10 +28,12 @@ static Node *is_inside(Site *s, Node *x, double low, double high) {
     return op2(s, OP_AND, kop(s, OP_LT, low, x), opk(s, OP_LT, x, high));
 }
 
-/* Like sigmoid, it is differentiated from its result, which the next layer keeps anyway. */
+/* Like sigmoid, it is differentiated from its result, which the next layer keeps anyway. But a
+ * norm's gradient reads the norm's input, from which the sign follows without a further read. */
 static Node *relu(Site *s) {
     Node *x = arg_tensor(s, 0), *y = narrow(s, opk(s, OP_MAX, widen(s, x), 0));
-    return site_slope(s, y, x, NULL, opk(s, OP_XOR, opk(s, OP_LE, widen(s, y), 0), 1));
+    Node *closed = opk(s, OP_LE, widen(s, formula_is_norm(x) ? x : y), 0);
+    return site_slope(s, y, x, NULL, opk(s, OP_XOR, closed, 1));
 }
 
 static Node *sigmoid(Site *s) {
@@ -52,8 +58,9 @@ static Node *gelu(Site *s) {
         half_rise = mul(s, kop(s, OP_SUB, 1, mul(s, curve, curve)),
                         opk(s, OP_ADD, opk(s, OP_MUL, square, 1.5 * beta * kappa), beta / 2));
     } else if (!strcmp(approximation, "none")) {
-        curve = op1(s, OP_ERF, opk(s, OP_MUL, x, M_SQRT1_2));
-        half_rise = opk(s, OP_MUL, op1(s, OP_EXP, opk(s, OP_MUL, square, -0.5)), beta / 2);
+        DType dtype = arg_tensor(s, 0)->dtype;
+        curve = op1(s, dtype == x->dtype ? OP_ERF : OP_QUICK_ERF, opk(s, OP_MUL, x, M_SQRT1_2));
+        half_rise = opk(s, OP_MUL, formula_exp(s, opk(s, OP_MUL, square, -0.5), dtype), beta / 2);
     } else {
         INVALID(s, "the approximation must be \"none\" or \"tanh\"");
     }

@@ -15,6 +15,13 @@ static Node *reduce_losses(Site *s, int position, Node *losses, Node *total_weig
     return reduction == MEAN ? op2(s, OP_DIV, sum, total_weight) : sum;
 }
 
+/* A gradient is rounded to it on its way back. */
+static DType dtype_before_widening(const Node *x) {
+    while (ir_is_transparent(x))
+        x = x->operands[0];
+    return x->dtype;
+}
+
 /* x at the class that `target` names, which has size 1 along `dim`. Its gradient is worked out for
  * each class, with no scatter, and goes straight to a log-softmax's input: so backward reads the
  * logits once, and no log-probability is stored. */
@@ -26,7 +33,8 @@ static Node *pick_class(Site *s, Node *x, int dim, Node *target) {
     Node *named = op2(s, OP_EQ, ir_iota(s->p, x->sizes, dim), target);
     if (!formula_is_log_softmax(x, dim, &logits, &logarithms))
         return site_slope(s, picked, x, NULL, named);
-    Node *slope = op2(s, OP_SUB, cast(s, named, logits->dtype), op1(s, OP_EXP, logarithms));
+    Node *chances = formula_exp(s, logarithms, dtype_before_widening(logits));
+    Node *slope = op2(s, OP_SUB, cast(s, named, logits->dtype), chances);
     return site_slope(s, picked, logits, slope, NULL);
 }
 

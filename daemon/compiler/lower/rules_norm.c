@@ -56,6 +56,10 @@ static Node *normalized_gradient(Pullback *d, int operand) {
     return mul(d, op2(d, OP_SUB, rest, mul(d, normal, along)), d->node->operands[3]);
 }
 
+bool formula_is_norm(const Node *node) {
+    return (node->op == OP_CAST ? node->operands[0] : node)->with.derivative == normalized_gradient;
+}
+
 /* (x - mean) * inverse, where both are x's own over `axes`. The mean may be NULL. */
 static Node *normalize(Site *s, Node *x, Node *mean, Node *inverse, Axes axes) {
     Node *normal = mul(s, mean ? op2(s, OP_SUB, x, mean) : x, inverse);

@@ -24,7 +24,7 @@ static Node *log_softmax_gradient(Pullback *d, int operand) {
 
 Node *formula_softmax(const Site *s, Node *x, int dim, bool safe, DType dtype) {
     Node *top = ir_reduce(s->p, OP_MAX, x, 1u << dim);
-    Node *exp = op1(s, OP_EXP, op2(s, OP_SUB, x, top));
+    Node *exp = formula_exp(s, op2(s, OP_SUB, x, top), dtype);
     Node *y = mul(s, exp, kop(s, OP_DIV, 1, ir_reduce(s->p, OP_ADD, exp, 1u << dim)));
     if (safe)
         y = where(s, opk(s, OP_EQ, top, -INFINITY), like(s, x, 0), y);
@@ -34,7 +34,9 @@ Node *formula_softmax(const Site *s, Node *x, int dim, bool safe, DType dtype) {
 
 static Node *log_softmax(Site *s, Node *x, int dim, DType dtype) {
     Node *shifted = op2(s, OP_SUB, x, ir_reduce(s->p, OP_MAX, x, 1u << dim));
-    Node *sum = ir_reduce(s->p, OP_ADD, op1(s, OP_EXP, shifted), 1u << dim);
+    /* One term is exactly 1, and the errors of the others are lost in the rounding of the sum. */
+    Node *terms = op1(s, x->dtype == F32 ? OP_QUICK_EXP : OP_EXP, shifted);
+    Node *sum = ir_reduce(s->p, OP_ADD, terms, 1u << dim);
     Node *y = op2(s, OP_SUB, shifted, op1(s, OP_LOG, sum));
     Attributes with = {.derivative = log_softmax_gradient, .axes = 1u << dim};
     return ir_derived(s->p, with, 3, (Node *[]){cast(s, y, dtype), x, y});

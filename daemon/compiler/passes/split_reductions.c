@@ -5,7 +5,7 @@
 #include "daemon/compiler/schedule/schedule.h"
 
 enum {
-    LONGEST_WHOLE_ROW = 1 << 15, /* one block keeps this much on chip */
+    LONGEST_WHOLE_ROW = 1 << 15, /* one block finds this much again in its cache */
     LONGEST_ROW = 1 << 18,
     SHORTEST_ROW_PIECE = 1 << 12,
     LONGEST_WHOLE_COLUMN = 1 << 10,
@@ -15,7 +15,9 @@ enum {
     BLOCKS_PER_PROCESSOR = 4,
 };
 
-static int64_t count_pieces(const Program *p, const Node *x, Axes axes, int64_t length) {
+static int64_t count_pieces(const Program *p, const Node *x, Axes axes) {
+    Dims reduced = dims_select(&x->sizes, axes);
+    int64_t length = expr_hint(dims_product(p->algebra, &reduced));
     bool by_row = runs_along_rows(x, axes);
     Dims kept = dims_select(&x->sizes, ~axes);
     int64_t results = expr_hint(dims_product(p->algebra, &kept));
@@ -39,10 +41,10 @@ static const Expr *piece_length(const Expr *length, int64_t *pieces) {
     return expr_times(expr_ceil_div(length, unit), MAX_LANES);
 }
 
-bool cut_rows(Program *p, Node *x, Axes axes, const Number *fill, Cut *result) {
+static bool cut_into(Program *p, Node *x, Axes axes, int64_t pieces, const Number *fill,
+                     Cut *result) {
     Dims reduced = dims_select(&x->sizes, axes);
     const Expr *length = dims_product(p->algebra, &reduced);
-    int64_t pieces = count_pieces(p, x, axes, expr_hint(length));
     if (pieces < 2 || x->sizes.rank + 2 > MAX_DIMS)
         return false;
     const Expr *each = piece_length(length, &pieces);
@@ -79,23 +81,46 @@ bool cut_rows(Program *p, Node *x, Axes axes, const Number *fill, Cut *result) {
     return true;
 }
 
+bool cut_rows(Program *p, Node *x, Axes axes, const Number *fill, Cut *cut) {
+    return cut_into(p, x, axes, count_pieces(p, x, axes), fill, cut);
+}
+
 Node *cut_restore(Program *p, const Cut *cut, Node *result) {
     return ir_permute(p, ir_reshape(p, result, cut->result), cut->back);
 }
 
-static Node *split(Program *p, Node *node, void *context) {
-    (void)context;
+/* Set for each shape whose rows the program reduces. */
+static void **slot_for(Program *p, Table *shapes, const Expr *rows, const Expr *length) {
+    const Expr *key[] = {rows, length};
+    return table_slot(p->arena, shapes, key, sizeof key);
+}
+
+/* A sum of columns is cut into bands if it might then share a kernel with a reduction of rows. */
+static int64_t count_bands(Program *p, const Node *node, Table *shapes) {
+    const Expr *rows = reduction_length(p, node), *length = ir_numel(p, node);
+    int64_t band = body_choose_band(p->job->target, rows, length);
+    return band && !reduces_rows(node) && *slot_for(p, shapes, rows, length) ? rows->min / band : 0;
+}
+
+static Node *split(Program *p, Node *node, void *shapes) {
     if (node->op != OP_REDUCE)
         return node;
     Op combiner = node->with.combiner;
+    Node *x = node->operands[0];
     Number identity = op_identity(combiner, node->dtype);
+    int64_t bands = count_bands(p, node, shapes);
     Cut cut;
-    if (!cut_rows(p, node->operands[0], node->with.axes, &identity, &cut))
+    if (!cut_into(p, x, node->with.axes, bands ? bands : count_pieces(p, x, node->with.axes),
+                  &identity, &cut))
         return node;
     Node *pieces = ir_reduce(p, combiner, cut.node, 2u << cut.dim);
     return cut_restore(p, &cut, ir_reduce(p, combiner, pieces, 1u << cut.dim));
 }
 
 void split_reductions(Program *p) {
-    ir_rewrite(p, split, NULL);
+    Table shapes = {0};
+    EACH (node, p->nodes)
+        if (node->op == OP_REDUCE && reduces_rows(node))
+            *slot_for(p, &shapes, ir_numel(p, node), reduction_length(p, node)) = node;
+    ir_rewrite(p, split, &shapes);
 }
