@@ -2,6 +2,7 @@
  * So a kernel without barriers runs as a plain loop. */
 #include "client/lib/fibers.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -20,7 +21,12 @@ typedef struct {
 } Meeting;
 
 typedef struct {
-    ucontext_t context;
+    ucontext_t full;
+    void *quick[5]; /* for __builtin_setjmp; empty until the context is first left */
+} Context;
+
+typedef struct {
+    Context context;
     char *stack;
     unsigned thread;
     const Meeting *awaited; /* NULL while it has no thread */
@@ -34,19 +40,40 @@ typedef struct {
     Meeting barrier, warps[MAX_THREADS / WARP];
     /* By the round's parity: a thread may be one shuffle ahead of another. */
     unsigned long long offered[2][MAX_THREADS];
-    ucontext_t scheduler;
+    Context scheduler;
     const void *scheduler_stack;
     size_t scheduler_stack_bytes;
     Fiber *running, *fibers[MAX_THREADS];
 } Machine;
 
 static _Thread_local Machine *starting;
+static Machine *_Atomic spare; /* making the fibers' stacks would take most of a launch's time */
+
+/* swapcontext() makes a system call, which would be most of a reduction's time. AddressSanitizer
+ * can follow nothing else, though. */
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
+__attribute__((noinline)) static void enter(Context *to) {
+    if (to->quick[1])
+        __builtin_longjmp(to->quick, 1);
+    setcontext(&to->full);
+}
+
+static void switch_context(Context *from, Context *to) {
+    if (!__builtin_setjmp(from->quick))
+        enter(to);
+}
+#else
+static void switch_context(Context *from, Context *to) {
+    swapcontext(&from->full, &to->full);
+}
+#endif
 
 static void yield(Machine *m) {
     SANITIZER(void *saved;
               __sanitizer_start_switch_fiber(&saved, m->scheduler_stack, m->scheduler_stack_bytes));
-    swapcontext(&m->running->context, &m->scheduler);
-    SANITIZER(__sanitizer_finish_switch_fiber(saved, NULL, NULL));
+    switch_context(&m->running->context, &m->scheduler);
+    SANITIZER(
+        __sanitizer_finish_switch_fiber(saved, &m->scheduler_stack, &m->scheduler_stack_bytes));
 }
 
 static void resume(Machine *m, Fiber *fiber) {
@@ -54,7 +81,7 @@ static void resume(Machine *m, Fiber *fiber) {
     m->running = fiber;
     m->block.thread.x = fiber->thread;
     SANITIZER(void *saved; __sanitizer_start_switch_fiber(&saved, fiber->stack, STACK_BYTES));
-    swapcontext(&m->scheduler, &fiber->context);
+    switch_context(&m->scheduler, &fiber->context);
     SANITIZER(__sanitizer_finish_switch_fiber(saved, NULL, NULL));
 }
 
@@ -111,17 +138,17 @@ static Fiber *new_fiber(Machine *m) {
 }
 
 static void prime(Fiber *fiber) {
-    getcontext(&fiber->context);
-    fiber->context.uc_stack = (stack_t){.ss_sp = fiber->stack, .ss_size = STACK_BYTES};
-    makecontext(&fiber->context, run_threads, 0);
+    getcontext(&fiber->context.full);
+    fiber->context.full.uc_stack = (stack_t){.ss_sp = fiber->stack, .ss_size = STACK_BYTES};
+    makecontext(&fiber->context.full, run_threads, 0);
     /* AddressSanitizer would otherwise wipe what it knows of this stack at every switch. */
-    fiber->context.uc_stack = (stack_t){0};
+    fiber->context.full.uc_stack = (stack_t){0};
 }
 
 static bool run_block(Machine *m, Error *error) {
     for (m->started = m->finished = 0; m->finished < m->threads;) {
         bool moved = false;
-        for (unsigned i = 0; i < m->fiber_count; i++) {
+        for (unsigned i = 0; i < m->fiber_count && i < m->threads; i++) {
             Fiber *fiber = m->fibers[i];
             if (fiber->awaited ? fiber->awaited->round != fiber->round : m->started < m->threads) {
                 resume(m, fiber);
@@ -141,12 +168,21 @@ static bool run_block(Machine *m, Error *error) {
     return !m->block.failure || error_set(error, ERROR_DEVICE, "%s", m->block.failure);
 }
 
+static void free_machine(Machine *m) {
+    for (unsigned i = 0; m && i < m->fiber_count; i++) {
+        SANITIZER(__asan_unpoison_memory_region(m->fibers[i]->stack, STACK_BYTES));
+        munmap(m->fibers[i]->stack, STACK_BYTES);
+        free(m->fibers[i]);
+    }
+    free(m);
+}
+
 bool fibers_launch(EmuEntry *entry, int64_t blocks, unsigned threads, void **parameters,
                    Error *error) {
     if (threads > MAX_THREADS)
         return error_set(error, ERROR_DEVICE, "a block of %u threads is too large", threads);
-    Machine *m = calloc(1, sizeof *m);
-    if (!m)
+    Machine *m = atomic_exchange(&spare, NULL);
+    if (!m && !(m = calloc(1, sizeof *m)))
         return error_set(error, ERROR_MEMORY, "out of memory");
     m->block = (EmuBlock){.parameters = parameters, .barrier = barrier, .shuffle = shuffle};
     m->entry = entry;
@@ -157,11 +193,6 @@ bool fibers_launch(EmuEntry *entry, int64_t blocks, unsigned threads, void **par
         m->block.block.x = (unsigned)block;
         done = run_block(m, error);
     }
-    for (unsigned i = 0; i < m->fiber_count; i++) {
-        SANITIZER(__asan_unpoison_memory_region(m->fibers[i]->stack, STACK_BYTES));
-        munmap(m->fibers[i]->stack, STACK_BYTES);
-        free(m->fibers[i]);
-    }
-    free(m);
+    free_machine(done ? atomic_exchange(&spare, m) : m);
     return done;
 }
