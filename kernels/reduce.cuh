@@ -41,27 +41,43 @@ DEVICE void reduce_in_warp(T *values) {
     }
 }
 
+// Combines what each of a team's WARPS neighbouring warps has.
+template <class Combiner, int WARPS, int THREADS, class T>
+DEVICE T reduce_warps(T value) {
+    __shared__ Pack<T, WARPS> teams[THREADS / 32 / WARPS];
+    Pack<T, WARPS> &team = teams[threadIdx.x / 32 / WARPS];
+    if (threadIdx.x % 32 == 0)
+        team.at[threadIdx.x / 32 % WARPS] = value;
+    barrier();
+    if constexpr (WARPS == 32) {
+        value = team.at[threadIdx.x % 32];
+        reduce_in_warp<Combiner, 1, 32, 1>(&value);
+    } else {
+        const Pack<T, WARPS> all = team;
+        value = all.at[0];
+        UNROLLED for (int i = 1; i < WARPS; i++) value = Combiner::of(value, all.at[i]);
+    }
+    barrier();
+    return value;
+}
+
 // Combines each of N values over each team of COUNT threads that lie STRIDE apart, and gives all of
 // them the same bits. The counts are powers of two, and every thread of the block must call it.
 template <class Combiner, int STRIDE, int COUNT, int THREADS, int N, class T>
 DEVICE void reduce_threads(T *values) {
     constexpr int SPAN = STRIDE * COUNT, APART = STRIDE > 32 ? STRIDE : 32;
-    const int thread = threadIdx.x;
     reduce_in_warp<Combiner, STRIDE, SPAN, N>(values);
-    if constexpr (SPAN > APART) {
+    if constexpr (SPAN > APART && STRIDE == 1 && N == 1) {
+        *values = reduce_warps<Combiner, COUNT / 32, THREADS>(*values);
+    } else if constexpr (SPAN > APART) {
         __shared__ T partial[N][THREADS];
+        const int thread = threadIdx.x, first = thread / SPAN * SPAN + thread % APART;
         UNROLLED for (int i = 0; i < N; i++) partial[i][thread] = values[i];
         barrier();
-        if constexpr (COUNT == 32 * 32) { // each lane fetches one warp's, from a bank of its own
-            UNROLLED for (int i = 0; i < N; i++) values[i] = partial[i][thread % 32 * 33];
-            reduce_in_warp<Combiner, 1, 32, N>(values);
-        } else {
-            const int first = thread / SPAN * SPAN + thread % APART;
-            UNROLLED for (int i = 0; i < N; i++) values[i] = partial[i][first];
-            UNROLLED_BY(N > 1 ? 1 : 32) for (int other = APART; other < SPAN; other += APART) {
-                UNROLLED for (int i = 0; i < N; i++) {
-                    values[i] = Combiner::of(values[i], partial[i][first + other]);
-                }
+        UNROLLED for (int i = 0; i < N; i++) values[i] = partial[i][first];
+        UNROLLED_BY(N > 1 ? 1 : 32) for (int other = APART; other < SPAN; other += APART) {
+            UNROLLED for (int i = 0; i < N; i++) {
+                values[i] = Combiner::of(values[i], partial[i][first + other]);
             }
         }
         barrier();

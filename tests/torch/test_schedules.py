@@ -115,9 +115,12 @@ TILED = {
     "flat_odd": (lambda x: x * 2, (1031, 1021)),
     "transposed": (lambda a, b: a + b.t(), (1033, 1048), (1048, 1033)),
     "transposed_squares": (lambda a, b: a + b.t(), (1032, 1048), (1048, 1032)),
+    "transposed_wide": (lambda a, b: a + b.t(), (8, 131080), (131080, 8)),
+    "transposed_tall": (lambda a, b: a + b.t(), (26216, 40), (40, 26216)),
     "transposed_odd": (lambda a, b: a + b.t(), (1031, 1021), (1021, 1031)),
     "transposed_batches": (lambda x: x.mT.contiguous(), (5, 40, 5304)),
     "channels": (by_channel, (5501, 192), (192,), (192,)),
+    "many_channels": (by_channel, (5, 64 * 3281), (64 * 3281,), (64 * 3281,)),
     "odd_rows": (
         lambda x, s: x * s + torch.arange(x.shape[1], device=x.device) % 7,
         (513, 2051),

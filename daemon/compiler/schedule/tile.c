@@ -3,6 +3,7 @@
 
 enum {
     THREADS = 256,
+    FLAT_THREADS = 128,
     LEAST_ELEMENTS = 1 << 20, /* with fewer, the launch is most of the time */
     BYTES_IN_FLIGHT = 32,     /* for each thread, to keep memory busy */
     MAX_TURNS = 8,
@@ -61,15 +62,20 @@ static Survey survey(const Body *body) {
     return found;
 }
 
+/* `along` is for a domain that is large both ways. A thin one gets a tile of its own shape. */
 static void cut(Schedule *s, const Body *body, const Expr *length, int along, Tile tile) {
-    while (!expr_is_multiple(length, s->lanes))
-        s->lanes /= 2;
     s->kind = SCHEDULE_TILE;
-    s->rows = expr_div(body->rows, length);
+    s->tile = tile;
     s->steps = expr_over(length, s->lanes);
+    s->rows =
+        expr_over(expr_div(body->rows, length), tile.order == TURNS_ADJACENT ? tile.turns : 1);
+    int64_t rows = expr_hint(s->rows) / (tile.order == TURNS_ACROSS ? tile.turns : 1);
+    while (along > tile.strip && along > expr_hint(s->steps))
+        along /= 2;
+    while (along < THREADS && THREADS / along > rows)
+        along *= 2;
     s->along = along;
     s->across = THREADS / along;
-    s->tile = tile;
 }
 
 static bool divides(const Body *body, const Expr *length, int64_t shortest) {
@@ -80,11 +86,11 @@ static bool divides(const Body *body, const Expr *length, int64_t shortest) {
 /* A thread takes a square, so its accesses are wide in both directions. Failing that, a warp's
  * narrow ones still fill most of each sector. */
 static void transpose(Schedule *s, const Body *body, const Expr *length) {
-    cut(s, body, length, 16, (Tile){4, TURNS_ACROSS, 8});
-    if (s->lanes > 1 && expr_is_multiple(s->rows, s->lanes)) {
-        s->rows = expr_over(s->rows, s->lanes);
-        s->tile = (Tile){s->lanes, TURNS_ADJACENT, 4};
-    }
+    while (!expr_is_multiple(length, s->lanes))
+        s->lanes /= 2;
+    bool is_square = s->lanes > 1 && expr_is_multiple(expr_div(body->rows, length), s->lanes);
+    cut(s, body, length, 16,
+        is_square ? (Tile){s->lanes, TURNS_ADJACENT, 4} : (Tile){4, TURNS_ACROSS, 8});
 }
 
 static int count_turns(const Survey *found, int lanes) {
@@ -119,7 +125,9 @@ void schedule_tile(Schedule *s, const Body *body) {
         s->lanes = 1;
         cut(s, body, found.divided, THREADS, (Tile){count_turns(&found, 1), TURNS_ALONG, THREADS});
     } else if (count_turns(&found, s->lanes) > 1) {
-        cut(s, body, body->rows, THREADS,
-            (Tile){count_turns(&found, s->lanes), TURNS_ALONG, THREADS});
+        Tile tile = {count_turns(&found, s->lanes), TURNS_ALONG, FLAT_THREADS};
+        *s = (Schedule){SCHEDULE_TILE,   s->lanes,     1,
+                        FLAT_THREADS,    .tile = tile, .rows = expr_int(s->rows->algebra, 1),
+                        .steps = s->rows};
     }
 }
