@@ -6,22 +6,36 @@ import zlib
 import pytest
 import torch
 from support import oracle
-from support.checks import DEVICE, Counting, copies
+from support.checks import DEVICE, Counting, copies, strides_of
 from support.gradients import differentiate
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
+from torch_gcd import GcdError
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
-ONE_IN, SMALL = 40, 64
+ONE_IN, SMALL, TOGETHER = 40, 64, 24
 # Their values are not defined, or depend on what lies outside their arguments.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "as_strided.partial_views")
+
+# gcd gives NaN where float64 does. Eager in bf16 does not: on the CPU a quotient overflows, and a
+# power's gradient rounds the exponent, perhaps to a whole number.
+OTHER_NANS = ("fmod", "remainder", "pow", "__rpow__")
+# On the CPU, PyTorch traces a result with another dtype than it computes, and gcd raises.
+MISTRACED = (
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+    "nn.functional.embedding_bag",
+)
 
 
 def cases():
     for entry in op_db:
         for dtype in DTYPES:
             name = f"{entry.full_name}-{str(dtype).removeprefix('torch.')}"
-            marks = pytest.mark.opinfo if zlib.crc32(name.encode()) % ONE_IN else ()
+            marks = [pytest.mark.opinfo] if zlib.crc32(name.encode()) % ONE_IN else []
+            if (DEVICE.type, dtype) == ("cpu", torch.bfloat16) and entry.full_name in MISTRACED:
+                marks.append(pytest.mark.xfail(raises=GcdError, strict=True))
             if dtype in entry.supported_dtypes(DEVICE.type):
                 yield pytest.param(entry, dtype, id=name, marks=marks)
 
@@ -47,29 +61,35 @@ def results_of(callee, args, with_gradients, widen=False):
 class Comparison:
     """Small float results are pooled over the samples, since one rounding can swing them."""
 
-    def __init__(self, dtype):
+    def __init__(self, entry, dtype):
+        self.mends_eager = dtype == torch.bfloat16 and entry.full_name in OTHER_NANS
         self.narrowest = dtype if dtype.is_floating_point else None
         self.pools = {}
+        self.other_strides = False
 
-    def add(self, got, eager, exact, has_values):
-        for position, (a, b, c) in enumerate(zip(got, eager, exact, strict=True)):
-            if not isinstance(b, torch.Tensor):
-                assert a is None if b is None else a == b or not has_values or b != b, (
-                    position,
-                    a,
-                    b,
-                )
-                continue
-            assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
-            a, b, c = (
-                x.detach().to_dense() for x in (a, b, b if c is None or c.shape != b.shape else c)
-            )
-            if has_values and b.is_floating_point() and b.numel() < SMALL:
-                self.pools.setdefault((position, b.dtype), []).append(
-                    [x.flatten() for x in (a, b, c.double())]
-                )
-            elif has_values:
-                self.compare(a, b, c)
+    def add(self, roles, got, eager, exact, has_values):
+        for role, a, b, c in zip(roles, got, eager, exact, strict=True):
+            if b is None:
+                # AOTAutograd gives a tensor of no elements a gradient where eager may not.
+                assert a is None or (role[0] == "gradient" and not a.numel()), role
+            elif not isinstance(b, torch.Tensor):
+                assert a == b or not has_values or b != b, role
+            else:
+                assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
+                if b.layout == torch.strided and role[0] == "output":
+                    self.other_strides |= strides_of(a) != strides_of(b)
+                if has_values:
+                    self.add_values(role, a, b, b if c is None or c.shape != b.shape else c)
+
+    def add_values(self, role, *tensors):
+        got, eager, exact = (x.detach().to_dense() for x in tensors)
+        if self.mends_eager:
+            eager = torch.where(eager.isnan() != exact.isnan(), exact.to(eager.dtype), eager)
+        if eager.is_floating_point() and eager.numel() < SMALL:
+            pool = self.pools.setdefault((role, eager.dtype), [])
+            pool.append([x.flatten() for x in (got, eager, exact.double())])
+        else:
+            self.compare(got, eager, exact)
 
     def compare(self, got, eager, exact):
         is_narrower = (
@@ -93,24 +113,48 @@ def dynamo_fails(function, args, with_gradients):
     return False
 
 
-def check_sample(entry, sample, comparison):
-    """Returns how it went, unless eager itself rejects it."""
-    op = entry.op
-
-    def function(first, args, kwargs):
-        return op(first, *args, **kwargs)
-
-    args = sample.input, sample.args, sample.kwargs
-    if not all(map(is_strided, tree_leaves(args))):
-        return None
+def is_accepted(op, sample):
+    """By eager, and by these tests' way of copying arguments."""
     try:
-        outputs = tree_leaves(function(*copies(args)))
-        gradients = any(
-            getattr(y, "requires_grad", False) and y.is_floating_point() for y in outputs
+        return all(map(is_strided, tree_leaves(sample))) and bool(
+            run_eagerly(calling(op), [sample])
         )
-        eager = results_of(function, args, gradients)
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
-        return None
+        return False
+
+
+def calling(op):
+    def function(*samples):
+        return [op(first, *args, **kwargs) for first, args, kwargs in samples]
+
+    return function
+
+
+def run_eagerly(function, args):
+    outputs = tree_leaves(function(*copies(args)))
+    gradients = any(getattr(y, "requires_grad", False) and y.is_floating_point() for y in outputs)
+    return results_of(function, args, gradients), gradients
+
+
+def roles_of(function, args, with_gradients):
+    """What each of the results is to its own sample."""
+    parts = {"output": function(*copies(args)), "argument": args}
+    if with_gradients:
+        parts["gradient"] = [
+            [x for x in tree_leaves(s) if getattr(x, "requires_grad", False)] for s in args
+        ]
+    return [
+        (kind, i)
+        for kind, samples in parts.items()
+        for s in samples
+        for i in range(len(tree_leaves(s)))
+    ]
+
+
+def check_samples(entry, args, comparison):
+    """Compiles the samples as one graph, and returns how it went."""
+    function = calling(entry.op)
+    eager, gradients = run_eagerly(function, args)
     try:
         exact = results_of(function, args, gradients, widen=True)
     except (RuntimeError, TypeError):
@@ -119,18 +163,21 @@ def check_sample(entry, sample, comparison):
     counts = Counting()
     try:
         got = results_of(torch.compile(function, backend="gcd", fullgraph=True), args, gradients)
-    except RuntimeError:
-        if dynamo_fails(function, args, gradients):
+    except RuntimeError as error:
+        is_untraceable = dynamo_fails(function, args, gradients)
+        # One sample can send the others through AOTAutograd, which may then mistrace them.
+        if len(args) > 1 and (is_untraceable or "than when it was traced" in str(error)):
+            return max(check_samples(entry, [sample], comparison) for sample in args)
+        if is_untraceable:
             return "untraceable"
         raise
-    comparison.add(
-        got, eager, exact, not entry.full_name.startswith(UNDEFINED) and not draws(function, args)
-    )
+    has_values = not entry.full_name.startswith(UNDEFINED) and not draws(function, args)
+    comparison.add(roles_of(function, args, gradients), got, eager, exact, has_values)
     return "opaque" if counts["opaque_steps"] else "compiled"
 
 
 @pytest.mark.parametrize(("entry", "dtype"), list(cases()))
-def test_entry(entry, dtype, request, record_property):
+def test_entry(entry, dtype, request, record_property, graphs):
     wanted = entry.supports_autograd and dtype in entry.supported_backward_dtypes(DEVICE.type)
     samples = list(
         entry.sample_inputs(DEVICE.type, dtype, requires_grad=wanted and dtype.is_floating_point)
@@ -138,10 +185,18 @@ def test_entry(entry, dtype, request, record_property):
     most = request.config.getoption("--samples") or (
         len(samples) if request.config.getoption("--opinfo") else 3
     )
-    comparison, outcomes = Comparison(dtype), set()
-    for sample in random.Random(0).sample(samples, min(most, len(samples))):
-        print(sample.summary())
-        outcomes.add(check_sample(entry, sample, comparison))
+    chosen = random.Random(0).sample(samples, min(most, len(samples)))
+    accepted = [
+        copies(s) for s in ((x.input, x.args, x.kwargs) for x in chosen) if is_accepted(entry.op, s)
+    ]
+    comparison, outcomes = Comparison(entry, dtype), set()
+    # Most of the time goes to Dynamo's fixed costs.
+    together = min(1 + len(accepted) // 4, TOGETHER)
+    for first in range(0, len(accepted), together):
+        outcomes.add(check_samples(entry, accepted[first : first + together], comparison))
+    if request.config.getoption("--opinfo"):
+        graphs.clear()  # NVRTC and the sanitizers would take hours over them all
+    record_property("strides", comparison.other_strides)
     comparison.finish()
     worst = next((word for word in ("untraceable", "opaque", "compiled") if word in outcomes), None)
     if not worst:

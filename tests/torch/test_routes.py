@@ -276,3 +276,10 @@ def test_a_call_keeps_no_tensor():
     del x, outputs
     gc.collect()
     assert all(storage.expired() for storage in storages)
+
+
+def test_unique_of_nothing():
+    def function(x):
+        return torch.unique(x, dim=1, return_inverse=True), x.unique_consecutive(True, dim=1)
+
+    check(function, rand(5, 0, 5), opaque=None)

@@ -30,6 +30,8 @@ DTYPES = {
 # Their schemas do not say that they update running statistics, and these arguments do.
 _NORMS = ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+# PyTorch traces their indices as floats, even for an empty input, whose sizes depend on nothing.
+_MISTRACED = (torch.ops.aten.unique_dim.default, torch.ops.aten.unique_consecutive.default)
 
 
 @dataclass
@@ -180,7 +182,7 @@ class Graph:
         call = Call(op, tuple(args), dict(kwargs), [], writes, node)
         self.calls.append(call)
         # Where one result's size depends on data, PyTorch can trace the others' types wrongly.
-        is_trusted = not any(map(_has_data_dependent_size, leaves(result)))
+        is_trusted = op not in _MISTRACED and not any(map(_has_data_dependent_size, leaves(result)))
 
         def take(fake: Any) -> Any:
             if not isinstance(fake, torch.Tensor):
