@@ -7,6 +7,9 @@ add_project_arguments('-D_GNU_SOURCE', '-Wshadow', '-Wvla', '-Wno-missing-field-
                       language: 'c')
 # Libraries that are linked in stay private, so they cannot clash with a program's own copies.
 add_project_link_arguments('-Wl,--exclude-libs,ALL', language: 'c')
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', '-DFUZZING', language: 'c')
+endif
 
 python = import('python').find_installation(pure: false)
 wheel = get_option('wheel')
@@ -25,12 +28,15 @@ protobuf = dependency('libprotobuf-c', static: true)
 libuv = dependency('libuv-static', 'libuv', static: true)
 sqlite = cc.find_library('sqlite3', static: true)
 sodium = dependency('libsodium', static: true)
+hiredis = [dependency('hiredis').partial_dependency(compile_args: true, includes: true),
+           cc.find_library('hiredis', static: true)]
 jansson = dependency('jansson', static: true)
 
 subdir('proto')
 
 common_sources = files(
   'common/arena.c',
+  'common/bundle.c',
   'common/cli.c',
   'common/dtype.c',
   'common/error.c',
@@ -40,9 +46,11 @@ common_sources = files(
   'common/graph_validate.c',
   'common/lexer.c',
   'common/log.c',
+  'common/peers.c',
   'common/places.c',
   'common/plan_print.c',
   'common/plan_validate.c',
+  'common/settings.c',
   'common/size.c',
   'common/table.c',
   'common/text.c',
@@ -52,11 +60,26 @@ subdir('daemon/compiler')
 daemon_sources = files(
   'daemon/cache/cache.c',
   'daemon/cache/database.c',
+  'daemon/cache/entries.c',
+  'daemon/cache/evict.c',
   'daemon/cache/key.c',
+  'daemon/cache/ledger.c',
+  'daemon/cache/record.c',
   'daemon/cache/report.c',
+  'daemon/cache/schema.c',
+  'daemon/cache/why.c',
   'daemon/main.c',
+  'daemon/remote/fleet.c',
+  'daemon/remote/redis.c',
+  'daemon/server/address.c',
   'daemon/server/builds.c',
+  'daemon/server/config.c',
   'daemon/server/connection.c',
+  'daemon/server/drafts.c',
+  'daemon/server/inquiry.c',
+  'daemon/server/kernels.c',
+  'daemon/server/office.c',
+  'daemon/server/quarantine.c',
   'daemon/server/requests.c',
   'daemon/server/server.c',
   'daemon/server/workers.c',
@@ -89,12 +112,13 @@ client_library = static_library('client', client_sources, dependencies: [common,
                                 gnu_symbol_visibility: 'hidden')
 client = declare_dependency(link_with: client_library, dependencies: common)
 
-executable('gcdd', daemon_sources, kernel_sources,
-           dependencies: [compiler, cuda, libuv, sqlite, sodium], install: true, install_dir: bin_dir)
+daemon_needs = [compiler, cuda, libuv, sqlite, sodium, hiredis]
+gcdd = executable('gcdd', daemon_sources, kernel_sources, dependencies: daemon_needs,
+                  install: true, install_dir: bin_dir)
 executable('gcd-run', 'client/tools/gcd-run.c', 'client/tools/sample.c', dependencies: client,
            install: true, install_dir: bin_dir)
-executable('gcd-stat', 'client/tools/gcd-stat.c', dependencies: [client, jansson],
-           install: true, install_dir: bin_dir)
+executable('gcd-stat', 'client/tools/gcd-stat.c', 'client/tools/figures.c',
+           dependencies: [client, jansson], install: true, install_dir: bin_dir)
 executable('gcd-ctl', 'client/tools/gcd-ctl.c', dependencies: client,
            install: true, install_dir: bin_dir)
 
@@ -120,7 +144,11 @@ executable('mlp', 'client/examples/mlp.c', include_directories: 'client/include'
 
 if wheel
   subdir('client/python')
+else
+  install_man('docs/man/gcdd.1', 'docs/man/gcd-ctl.1', 'docs/man/gcd-run.1', 'docs/man/gcd-stat.1')
 endif
 if get_option('tests')
+  subdir('tests/daemon')
   subdir('tests/unit')
 endif
+subdir('tests/fuzz')

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || defined(FUZZING)
 enum { BLOCK_BYTES = 0 }; /* a block for each allocation, so that the sanitizer sees its bounds */
 #else
 enum { BLOCK_BYTES = 64 << 10 };
@@ -60,8 +60,9 @@ void arena_free(Arena *arena) {
 }
 
 static char *add_block(Arena *arena, size_t bytes) {
-    if (bytes > ARENA_LIMIT - arena->reserved)
-        arena_fail(arena, ERROR_MEMORY, "the request needs over %zu GiB", ARENA_LIMIT >> 30);
+    size_t limit = arena->limit ? arena->limit : ARENA_LIMIT;
+    if (bytes > limit - arena->reserved)
+        arena_fail(arena, ERROR_MEMORY, "the request needs over %zu GiB", limit >> 30);
     struct ArenaBlock *block = calloc(1, sizeof *block + bytes);
     if (!block)
         arena_fail(arena, ERROR_MEMORY, "out of memory");

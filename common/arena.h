@@ -14,7 +14,7 @@
 typedef struct {
     struct ArenaBlock *blocks;
     char *next, *end;
-    size_t reserved;
+    size_t reserved, limit; /* bytes; a limit of 0 is 4 GiB */
     struct ArenaTry *innermost;
 } Arena;
 

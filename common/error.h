@@ -1,4 +1,5 @@
-/* Errors are values: a code for programs, and a chain of causes for people. */
+/* Errors are values: a code for programs, and a chain of causes for people. A message holds no
+ * control characters, whatever it quotes. */
 #pragma once
 
 #include <stdarg.h>

@@ -4,8 +4,16 @@
 #include <stdlib.h>
 #include <strings.h>
 #include <time.h>
+#include <unistd.h>
+
+#include "common/text.h"
 
 static const char *const level_names[] = {"error", "warning", "info", "debug"};
+static bool stamped;
+
+void log_add_stamps(void) {
+    stamped = true;
+}
 
 static LogLevel threshold(void) {
     const char *setting = getenv("GCD_LOG");
@@ -18,12 +26,18 @@ static LogLevel threshold(void) {
 void log_line(LogLevel level, const char *format, ...) {
     if (level > threshold())
         return;
-    char message[4096];
+    char message[4096], when[32] = "";
     va_list args;
     va_start(args, format);
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
-    fprintf(stderr, "gcd: %s: %s\n", level_names[level], message);
+    text_make_printable(message);
+    struct tm now;
+    if (stamped && gmtime_r(&(time_t){time(NULL)}, &now) &&
+        strftime(when, sizeof when, "%Y-%m-%dT%H:%M:%SZ", &now))
+        fprintf(stderr, "%s gcdd[%d]: %s: %s\n", when, getpid(), level_names[level], message);
+    else
+        fprintf(stderr, "gcd: %s: %s\n", level_names[level], message);
 }
 
 double log_clock(void) {

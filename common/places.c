@@ -14,13 +14,8 @@
 #include <unistd.h>
 
 #include "build_info.h"
-#include "common/log.h"
+#include "common/settings.h"
 #include "common/table.h"
-
-static const char *setting(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
 
 bool places_join(char path[PATH_MAX], const char *dir, const char *name) {
     return dir && snprintf(path, PATH_MAX, "%s/%s", dir, name) < PATH_MAX;
@@ -71,13 +66,14 @@ static bool find_nvrtc_in(Places *places, const char *dir, const char *below) {
 
 static void find_nvrtc(Places *places, const char *hint) {
     char own[PATH_MAX];
-    const char *chosen = setting("GCD_NVRTC_DIR"), *here = places_own_dir(own) ? own : NULL;
+    const char *chosen = setting_variable("GCD_NVRTC_DIR"),
+               *here = places_own_dir(own) ? own : NULL;
     const char *const candidates[][2] = {
         {chosen, "."},
         {hint, "."},
         {here, "../../nvidia/cu13/lib"}, /* NVIDIA's wheel, beside ours */
         {here, "../nvidia/cu13/lib"},
-        {setting("CUDA_HOME"), "lib64"},
+        {setting_variable("CUDA_HOME"), "lib64"},
         {GCD_CUDA_LIB_DIR, "."},
         {"/usr/local/cuda", "lib64"},
         {"/usr/lib/x86_64-linux-gnu", "."},
@@ -107,29 +103,55 @@ static bool make_private_dir(char dir[PATH_MAX], const char *parent, Error *erro
     if (lstat(dir, &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
         (status.st_mode & 077))
         return error_set(error, ERROR_SYSTEM, "%s is not a directory private to this user", dir);
-    return true;
+    return access(dir, W_OK) == 0 ||
+           error_set(error, ERROR_SYSTEM, "cannot write to %s: %s", dir, strerror(errno));
 }
 
-/* SQLite's write-ahead log needs shared memory, which network file systems do not give. */
-static bool is_usable_for_cache(const char *dir) {
-    static const unsigned long nfs = 0x6969, lustre = 0x0bd00bd0, gpfs = 0x47504653;
+static bool make_local_dir(char dir[PATH_MAX], Error *error) {
     Error ignored;
-    struct statfs fs;
-    if (!places_make_dir(dir, &ignored) || access(dir, W_OK) != 0 || statfs(dir, &fs) != 0)
-        return false;
-    unsigned long type = (unsigned long)fs.f_type;
-    return type != nfs && type != lustre && type != gpfs;
+    return make_private_dir(dir, "/tmp", error) || make_private_dir(dir, "/var/tmp", &ignored) ||
+           make_private_dir(dir, "/dev/shm", &ignored);
 }
 
-static bool find_cache_dir(char dir[PATH_MAX], const char *chosen, Error *error) {
-    if (chosen)
-        return make_absolute(dir, chosen, error);
-    if ((places_join(dir, setting("XDG_CACHE_HOME"), "gcd") ||
-         places_join(dir, setting("HOME"), ".cache/gcd")) &&
-        is_usable_for_cache(dir))
+/* SQLite's write-ahead log needs shared memory, which network file systems do not give. The
+ * directory need not exist yet. */
+static bool is_on_network(const char *dir) {
+    static const uint32_t types[] = {
+        0x6969 /* NFS */,        0x0bd00bd0 /* Lustre */, 0x47504653 /* GPFS */,
+        0x19830326 /* BeeGFS */, 0x00c36400 /* Ceph */,   0xff534d42 /* CIFS */,
+        0xfe534d42 /* SMB2 */,
+    };
+    char path[PATH_MAX];
+    struct statfs fs;
+    snprintf(path, sizeof path, "%s", dir);
+    while (statfs(path, &fs) != 0) {
+        char *slash = strrchr(path, '/');
+        if (!slash || slash == path)
+            return false;
+        *slash = '\0';
+    }
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if ((uint32_t)fs.f_type == types[i])
+            return true;
+    return false;
+}
+
+static bool find_cache_dir(Places *places, const char *chosen, Error *error) {
+    char *dir = places->cache_dir;
+    Error ignored;
+    if (chosen && !make_absolute(dir, chosen, error))
+        return false;
+    if (!chosen && !places_join(dir, setting_variable("XDG_CACHE_HOME"), "gcd") &&
+        !places_join(dir, setting_variable("HOME"), ".cache/gcd"))
+        places->cache_moved = "there is no home directory";
+    else if (is_on_network(dir))
+        places->cache_moved = chosen ? "the chosen directory is on a network file system"
+                                     : "the home directory is on a network file system";
+    else if (!chosen && (!places_make_dir(dir, &ignored) || access(dir, W_OK) != 0))
+        places->cache_moved = "the home directory is not writable";
+    else
         return true;
-    log_line(LOG_INFO, "no writable local home directory: the cache is under /var/tmp");
-    return make_private_dir(dir, "/var/tmp", error);
+    return make_private_dir(dir, "/var/tmp", error) || make_local_dir(dir, &ignored);
 }
 
 /* The name tells apart what one daemon cannot serve together: builds, NVRTCs and caches. It is
@@ -140,14 +162,16 @@ static bool find_socket(Places *places, const char *chosen, Error *error) {
     char dir[PATH_MAX], name[96];
     uint32_t cache = (uint32_t)table_hash(places->cache_dir, strlen(places->cache_dir));
     snprintf(name, sizeof name, "%s-nvrtc-%s-%08x.sock", GCD_BUILD, places->nvrtc_version, cache);
-    return make_private_dir(dir, "/tmp", error) && places_join(places->socket, dir, name);
+    return make_local_dir(dir, error) && places_join(places->socket, dir, name);
 }
 
 bool places_find(Places *places, PlaceHints hints, Error *error) {
+    const char *socket = hints.socket ? hints.socket : setting_variable("GCD_SOCKET");
+    const char *cache = hints.cache_dir ? hints.cache_dir : setting_variable("GCD_CACHE_DIR");
+    places->is_default = !socket && !cache;
+    places->cache_moved = NULL;
     find_nvrtc(places, hints.nvrtc_dir);
-    return find_cache_dir(places->cache_dir,
-                          hints.cache_dir ? hints.cache_dir : setting("GCD_CACHE_DIR"), error) &&
-           find_socket(places, hints.socket ? hints.socket : setting("GCD_SOCKET"), error);
+    return find_cache_dir(places, cache, error) && find_socket(places, socket, error);
 }
 
 /* Sockets */

@@ -7,12 +7,18 @@
 
 #include "common/error.h"
 
+/* Only root can make this directory, so whoever owns it was put there by root. */
+#define SYSTEM_DIR "/run/gcd"
+#define SYSTEM_SOCKET SYSTEM_DIR "/gcd.sock"
+
 typedef struct {
     char nvrtc[PATH_MAX];          /* empty if there is none */
     char nvrtc_builtins[PATH_MAX]; /* the library that NVRTC loads by name */
     char nvrtc_version[16];        /* "13.0", or "none" */
     char cache_dir[PATH_MAX];
+    const char *cache_moved; /* why it is not where it would be; else NULL */
     char socket[PATH_MAX];
+    bool is_default; /* neither socket nor cache was chosen, so the system's daemon will do */
 } Places;
 
 /* What a caller knows better than the environment. Any field may be NULL. */

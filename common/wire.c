@@ -23,7 +23,7 @@ void *wire_unpack(Arena *arena, const ProtobufCMessageDescriptor *descriptor, By
     return message;
 }
 
-static Bytes pack_after(Arena *arena, const ProtobufCMessage *message, size_t header) {
+Bytes wire_pack_after(Arena *arena, const ProtobufCMessage *message, size_t header) {
     size_t size = protobuf_c_message_get_packed_size(message);
     Bytes bytes = {header + size, arena_alloc(arena, header + size, 1)};
     protobuf_c_message_pack(message, bytes.data + header);
@@ -31,7 +31,7 @@ static Bytes pack_after(Arena *arena, const ProtobufCMessage *message, size_t he
 }
 
 Bytes wire_pack(Arena *arena, const ProtobufCMessage *message) {
-    return pack_after(arena, message, 0);
+    return wire_pack_after(arena, message, 0);
 }
 
 void wire_require_known_fields(Arena *arena, const ProtobufCMessage *message) {
@@ -58,14 +58,18 @@ void wire_require_known_fields(Arena *arena, const ProtobufCMessage *message) {
 }
 
 Bytes wire_frame(Arena *arena, const ProtobufCMessage *message) {
-    Bytes frame = pack_after(arena, message, FRAME_HEADER);
+    Bytes frame = wire_pack_after(arena, message, FRAME_HEADER);
     size_t length = frame.len - FRAME_HEADER;
     if (length > MAX_FRAME)
         arena_fail(arena, ERROR_UNSUPPORTED, "a message of %zu bytes passes the limit of %d",
                    length, MAX_FRAME);
-    for (int i = 0; i < FRAME_HEADER; i++)
-        frame.data[i] = (uint8_t)(length >> (8 * i));
+    wire_set_frame_length(frame.data, length);
     return frame;
+}
+
+void wire_set_frame_length(uint8_t header[FRAME_HEADER], size_t length) {
+    for (int i = 0; i < FRAME_HEADER; i++)
+        header[i] = (uint8_t)(length >> (8 * i));
 }
 
 uint32_t wire_frame_length(const uint8_t header[FRAME_HEADER]) {

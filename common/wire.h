@@ -7,6 +7,7 @@
 #include "proto/artifact.pb-c.h"
 #include "proto/graph.pb-c.h"
 #include "proto/protocol.pb-c.h"
+#include "proto/record.pb-c.h"
 
 enum {
     PROTOCOL_VERSION = 1,
@@ -46,9 +47,12 @@ void *wire_new(Arena *arena, const ProtobufCMessageDescriptor *descriptor);
 /* Fails the arena if the bytes are not such a message. */
 void *wire_unpack(Arena *arena, const ProtobufCMessageDescriptor *descriptor, Bytes bytes);
 Bytes wire_pack(Arena *arena, const ProtobufCMessage *message);
+/* Leaves `header` bytes free in front of the message. */
+Bytes wire_pack_after(Arena *arena, const ProtobufCMessage *message, size_t header);
 /* Fails the arena if the message, or one inside it, has a field that this build does not know. */
 void wire_require_known_fields(Arena *arena, const ProtobufCMessage *message);
 
 /* The message behind its length. */
 Bytes wire_frame(Arena *arena, const ProtobufCMessage *message);
 uint32_t wire_frame_length(const uint8_t header[FRAME_HEADER]);
+void wire_set_frame_length(uint8_t header[FRAME_HEADER], size_t length);

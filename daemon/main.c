@@ -1,9 +1,11 @@
 /* gcdd: reads its flags, leaves its parent if asked to, and serves. */
+#include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -14,31 +16,28 @@
 #include "common/log.h"
 #include "daemon/server/server.h"
 
-enum { MAX_WORKERS = 256, USEFUL_WORKERS = 16, MAX_LOG_BYTES = 1 << 20 };
-
 static const Usage usage = {
     "gcdd",
     "usage: gcdd [OPTION]...\n"
     "Compiles graphs for its clients, and keeps the results in a cache that they share.\n"
     "It runs in the foreground until SIGTERM, SIGINT or 'gcd-ctl stop'.\n"
+    "Its other settings are environment variables, which 'gcd-stat settings' lists.\n"
     "\n"
     "  --socket PATH       listen here (default: $GCD_SOCKET, or a name under /tmp/gcd-UID)\n"
     "  --cache-dir DIR     keep the cache here (default: $GCD_CACHE_DIR, or ~/.cache/gcd)\n"
     "  --nvrtc-dir DIR     look for NVRTC here, unless $GCD_NVRTC_DIR is set\n"
-    "  --workers N         compile on N threads (default: one for each core, up to 16)\n"
-    "  --idle-timeout S    stop after S seconds without a client (default: never)\n"
+    "  --workers N         compile on N threads (default: $GCD_WORKERS, or one for each core)\n"
+    "  --idle-timeout S    stop after S seconds without a client (default: $GCD_IDLE_TIMEOUT)\n"
     "  --detach            go into the background once ready, and log to the cache directory;\n"
     "                      succeed at once if a daemon already has the socket\n",
 };
 
-/* NVRTC gains little past 16 threads. */
-static int default_workers(void) {
-    cpu_set_t cores;
-    int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-    return count < 2 ? 2 : count < USEFUL_WORKERS ? count : USEFUL_WORKERS;
+static const char *from_flag(Config *config, SettingId id, int64_t number) {
+    config->settings[id] = (Setting){optarg, (double)number, "flag"};
+    return optarg;
 }
 
-static bool read_flags(int argc, char **argv, Settings *settings, PlaceHints *hints) {
+static bool read_flags(int argc, char **argv, Config *config) {
     static const struct option options[] = {
         {"socket", required_argument, NULL, 's'},
         {"cache-dir", required_argument, NULL, 'c'},
@@ -51,16 +50,17 @@ static bool read_flags(int argc, char **argv, Settings *settings, PlaceHints *hi
     bool detach = false;
     for (int flag; (flag = cli_next(&usage, argc, argv, options)) != -1;) {
         if (flag == 's')
-            hints->socket = optarg;
+            config->hints.socket = from_flag(config, SETTING_SOCKET, 0);
         else if (flag == 'c')
-            hints->cache_dir = optarg;
+            config->hints.cache_dir = from_flag(config, SETTING_CACHE_DIR, 0);
         else if (flag == 'n')
-            hints->nvrtc_dir = optarg;
+            config->hints.nvrtc_dir = optarg;
         else if (flag == 'w')
-            settings->workers = (int)cli_integer(&usage, "--workers", optarg, 1, MAX_WORKERS);
+            from_flag(config, SETTING_WORKERS,
+                      cli_integer(&usage, "--workers", optarg, 1, MAX_WORKERS));
         else if (flag == 'i')
-            settings->idle_seconds =
-                (double)cli_integer(&usage, "--idle-timeout", optarg, 0, INT_MAX);
+            from_flag(config, SETTING_IDLE_TIMEOUT,
+                      cli_integer(&usage, "--idle-timeout", optarg, 0, INT_MAX));
         else
             detach = true;
     }
@@ -97,32 +97,47 @@ static int leave_parent(void) {
 static void redirect_to_log(const char *dir) {
     char path[PATH_MAX];
     Error ignored;
-    struct stat old;
     int nothing = open("/dev/null", O_RDWR | O_CLOEXEC), log = -1;
-    if (places_make_dir(dir, &ignored) && places_join(path, dir, "gcdd.log")) {
-        bool large = stat(path, &old) == 0 && old.st_size > MAX_LOG_BYTES;
-        log = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (large ? O_TRUNC : 0), 0600);
-    }
+    if (places_make_dir(dir, &ignored) && places_join(path, dir, "gcdd.log"))
+        log = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     dup2(nothing, STDIN_FILENO);
     dup2(nothing, STDOUT_FILENO);
     dup2(log < 0 ? nothing : log, STDERR_FILENO);
     close(nothing);
     if (log >= 0)
         close(log);
+    log_add_stamps();
+}
+
+static bool open_server(Server *server, bool *taken, Error *error) {
+    const Places *places = &server->config.places;
+    if (!address_claim(&server->address, &server->config, taken, error))
+        return false;
+    if (places->cache_moved)
+        log_line(LOG_WARNING, "the cache is in %s, since %s", places->cache_dir,
+                 places->cache_moved);
+    if (server_open(server, error))
+        return true;
+    address_give_up(&server->address);
+    return false;
 }
 
 /* A detached daemon logs to its file from the start, but a failure to start is for its parent. */
-static bool start(Server *server, Settings *settings, PlaceHints hints, bool detached, bool *taken,
-                  Error *error) {
+static bool start(Server *server, bool *taken, Error *error) {
+    Config *config = &server->config;
+    if (server->address.managed) {
+        config->hints.socket = server->address.path;
+        config->settings[SETTING_SOCKET].origin = "service manager";
+    }
     if (sodium_init() < 0)
         return error_set(error, ERROR_SYSTEM, "cannot initialise libsodium");
-    if (!places_find(&settings->places, hints, error))
+    if (!config_read(config, error))
         return false;
-    if (!detached)
-        return server_open(server, settings, taken, error);
+    if (!server->owns_log)
+        return open_server(server, taken, error);
     int parents = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 3);
-    redirect_to_log(settings->places.cache_dir);
-    bool open = chdir("/") == 0 ? server_open(server, settings, taken, error)
+    redirect_to_log(config->places.cache_dir);
+    bool open = chdir("/") == 0 ? open_server(server, taken, error)
                                 : error_set(error, ERROR_SYSTEM, "cannot enter the root directory");
     if (!open)
         dup2(parents, STDERR_FILENO);
@@ -130,26 +145,45 @@ static bool start(Server *server, Settings *settings, PlaceHints hints, bool det
     return open;
 }
 
+/* Only a new program ends a thread that has hung. It keeps the process and the socket, so clients
+ * and service managers notice nothing. Paths among its settings may be relative to `origin`. */
+static noreturn void restart(const Server *server, char **argv, const char *origin) {
+    if (chdir(origin) != 0)
+        log_line(LOG_INFO, "cannot return to %s: %s", origin, strerror(errno));
+    if (address_hand_on(&server->address))
+        execv("/proc/self/exe", argv);
+    log_line(LOG_ERROR, "cannot restart: %s", strerror(errno));
+    _exit(EXIT_FAILURE);
+}
+
 int main(int argc, char **argv) {
     static Server server;
-    Settings settings = {.workers = default_workers()};
-    PlaceHints hints = {0};
+    char here[PATH_MAX];
+    const char *origin = getcwd(here, sizeof here) ? here : "/";
     Error error;
     bool taken = false;
-    int parent = read_flags(argc, argv, &settings, &hints) ? leave_parent() : -1;
+    server.owns_log = read_flags(argc, argv, &server.config);
+    server.address = address_inherit();
+    int parent = server.owns_log && !server.address.inherited ? leave_parent() : -1;
+    prctl(PR_SET_NAME, usage.program); /* after a restart it would be "exe" */
     umask(077);
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is then like a full disk */
     signal(SIGCHLD, SIG_DFL); /* if the parent ignored it, a compiler's exit status would be lost */
-    bool started = start(&server, &settings, hints, parent >= 0, &taken, &error);
+    bool started = start(&server, &taken, &error);
     if (!started && !(taken && parent >= 0))
         return cli_fail(&usage, error.message);
     if (parent >= 0) {
         file_write(parent, "", 1);
         close(parent);
     }
-    if (started) {
-        log_line(LOG_INFO, "gcdd %s listens on %s", GCD_VERSION, settings.places.socket);
-        server_run(&server);
-    }
+    if (!started)
+        return EXIT_SUCCESS;
+    log_line(LOG_INFO, "gcdd %s listens on %s", GCD_VERSION, server.address.path);
+    bool freed = server_run(&server);
+    if (server.phase == RESTARTING)
+        restart(&server, argv, origin);
+    if (!freed)
+        _exit(EXIT_SUCCESS);
     return EXIT_SUCCESS;
 }

@@ -36,7 +36,8 @@ python_packages() {
 
 prepare_build() {
     system_packages build-essential ca-certificates pkg-config python3-dev python3-venv \
-        libjansson-dev libprotobuf-c-dev libsodium-dev libsqlite3-dev libuv1-dev protobuf-c-compiler
+        libhiredis-dev libjansson-dev libprotobuf-c-dev libsodium-dev libsqlite3-dev libuv1-dev \
+        protobuf-c-compiler
     step "Preparing the build tools in ${VENV#"$ROOT"/}"
     [ -x "$VENV/bin/pip" ] || python3 -m venv "$VENV"
     export PATH=$VENV/bin:$PATH
@@ -53,7 +54,7 @@ install_torch() {
     python_packages "torch==$TORCH_VERSION" numpy "$@"
 }
 
-# Takes a directory under build/ and meson's options.
+# Takes a directory under build/ and meson's options. TARGETS may name some of what is there.
 build() {
     local directory=$ROOT/build/$1
     shift
@@ -61,7 +62,8 @@ build() {
     mkdir -p "$directory"
     meson setup --reconfigure "$directory" "$ROOT" "$@" >"$directory/setup.log" ||
         { cat "$directory/setup.log"; exit 1; }
-    ninja -C "$directory" --quiet
+    # shellcheck disable=SC2086
+    ninja -C "$directory" --quiet ${TARGETS:-}
 }
 
 # Builds the wheel into dist/ and installs it. Takes meson's options.

@@ -1,7 +1,7 @@
 protoc = find_program('protoc-c', 'protoc')
 proto_sources = []
 proto_headers = []
-foreach name : ['graph', 'artifact', 'protocol']
+foreach name : ['graph', 'artifact', 'protocol', 'record']
   generated = custom_target(
     input: name + '.proto',
     output: [name + '.pb-c.c', name + '.pb-c.h'],

@@ -1,144 +1,179 @@
+/* Which daemon to ask, whether to trust it, and what to do when it is absent or dies. */
 #include "client/lib/daemon.h"
 
 #include <errno.h>
 #include <math.h>
-#include <poll.h>
-#include <stdlib.h>
+#include <stdatomic.h>
 #include <string.h>
-#include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "build_info.h"
+#include "client/lib/channel.h"
+#include "common/graph.h"
 #include "common/log.h"
-#include "common/text.h"
+#include "common/peers.h"
+#include "common/settings.h"
 
-static const double GREETING_SECONDS = 10, DEFAULT_SECONDS = 600;
+static const double GREETING_SECONDS = 10;
+enum { MAX_ATTEMPTS = 10 };
+/* What a process says once. The numbers before these are the daemon's settings. */
+enum { NOTICE_UNCACHED = DAEMON_SETTINGS, NOTICE_SYSTEM_DAEMON };
 
 typedef struct {
-    Arena *arena;
-    const Places *places;
-    const Request *request;
+    Channel channel;
+    const Request *request; /* NULL only greets */
+    Gcd__Reply__KindCase expected;
+    double seconds;
+    bool is_system, greeted;
     Reply *reply;
-    int socket;
-    double seconds, allowed, deadline;
-    bool lost; /* the daemon went away, so another might do */
 } Exchange;
 
-static double timeout_setting(Arena *arena) {
-    const char *setting = getenv("GCD_TIMEOUT");
-    char *end = NULL;
-    double seconds = setting && *setting ? text_read_real(setting, &end) : DEFAULT_SECONDS;
-    if ((end && *end) || !(seconds > 0))
-        arena_fail(arena, ERROR_INVALID, "GCD_TIMEOUT must be a positive number of seconds");
-    return seconds;
+static bool is_news(int notice) {
+    static atomic_uint told;
+    return !(atomic_fetch_or(&told, 1U << notice) & 1U << notice);
 }
 
-static void allow(Exchange *x, double seconds) {
-    x->allowed = fmin(seconds, x->seconds);
-    x->deadline = log_clock() + x->allowed;
+/* The daemon's kernels will run in this process. */
+static void require_trust(const Exchange *x) {
+    Arena *arena = x->channel.arena;
+    const char *named = setting_read(arena, SETTING_DAEMON_USER).text;
+    struct ucred daemon;
+    struct stat dir;
+    uid_t user;
+    if (!peer_credentials(x->channel.socket, &daemon))
+        arena_fail(arena, ERROR_DAEMON, "cannot tell who listens at %s", x->channel.path);
+    if (peer_is_trusted(daemon.uid) ||
+        (named && peer_user_named(named, &user) && user == daemon.uid) ||
+        (!strcmp(x->channel.path, SYSTEM_SOCKET) && stat(SYSTEM_DIR, &dir) == 0 &&
+         dir.st_uid == daemon.uid))
+        return;
+    arena_fail(arena, ERROR_DAEMON,
+               "the daemon at %s runs as user %u; to trust it, set GCD_DAEMON_USER=%u",
+               x->channel.path, daemon.uid, daemon.uid);
 }
 
-static void transfer(Exchange *x, uint8_t *data, size_t size, bool sending) {
-    for (size_t done = 0; done < size;) {
-        ssize_t count = sending ? send(x->socket, data + done, size - done, MSG_NOSIGNAL)
-                                : recv(x->socket, data + done, size - done, 0);
-        if (count > 0) {
-            done += (size_t)count;
+/* A label is no reason to fail a job, so it is made to fit. */
+static char *job_label(Arena *arena) {
+    const char *given = setting_read(arena, SETTING_JOB).text;
+    char *label = arena_format(arena, "%.*s", MAX_JOB, given ? given : "");
+    for (char *at = label; *at; at++)
+        if (!graph_is_word((char[]){*at, '\0'}))
+            *at = '_';
+    return label;
+}
+
+static void mention_ignored_settings(const Channel *channel, const Gcd__Hello *daemon) {
+    for (SettingId id = SETTING_CACHE_DIR; id < DAEMON_SETTINGS; id++) {
+        if (!setting_variable(setting_name(id)))
             continue;
+        const char *ours = setting_show(channel->arena, id, setting_read(channel->arena, id));
+        for (size_t i = 0; i < daemon->n_settings; i++) {
+            const Gcd__Setting *its = daemon->settings[i];
+            if (!strcmp(its->name, setting_name(id)) && strcmp(its->value, ours) != 0 &&
+                is_news((int)id))
+                log_line(LOG_WARNING, "%s=%s is ignored: the daemon at %s has %s (%s)", its->name,
+                         ours, channel->path, *its->value ? its->value : "none", its->origin);
         }
-        if (count == 0 || (errno != EAGAIN && errno != EINTR)) {
-            x->lost = true;
-            arena_fail(x->arena, ERROR_DAEMON, "the daemon at %s hung up", x->places->socket);
-        }
-        double left = x->deadline - log_clock();
-        if (left <= 0)
-            arena_fail(x->arena, ERROR_DAEMON, "the daemon at %s did not answer within %g seconds",
-                       x->places->socket, x->allowed);
-        poll(&(struct pollfd){x->socket, sending ? POLLOUT : POLLIN}, 1,
-             (int)fmin(left * 1e3 + 1, 1e6));
     }
 }
 
-static Reply *converse(Exchange *x, const Request *request) {
-    Bytes frame = wire_frame(x->arena, &request->base);
-    uint8_t header[FRAME_HEADER];
-    transfer(x, frame.data, frame.len, true);
-    transfer(x, header, sizeof header, false);
-    frame.len = wire_frame_length(header);
-    if (frame.len > MAX_FRAME)
-        arena_fail(x->arena, ERROR_DAEMON, "what listens at %s is not gcdd", x->places->socket);
-    frame.data = arena_alloc(x->arena, frame.len, 1);
-    transfer(x, frame.data, frame.len, false);
-    Reply *reply = UNPACK(x->arena, reply, frame);
-    if (reply->kind_case != GCD__REPLY__KIND_FAILURE)
-        return reply;
-    const Gcd__Failure *failure = reply->failure;
-    Error error;
-    bool known = failure->code > ERROR_NONE && failure->code <= ERROR_SYSTEM;
-    error_set(&error, known ? (ErrorCode)failure->code : ERROR_DAEMON, "%s", failure->message);
-    error.call = failure->place_case ? (int)failure->call : NO_CALL;
-    arena_raise(x->arena, &error);
+static void greet(Exchange *x) {
+    Arena *arena = x->channel.arena;
+    Request *request = daemon_request(arena, GCD__REQUEST__KIND_HELLO);
+    request->hello = MESSAGE(arena, hello);
+    request->hello->protocol = PROTOCOL_VERSION;
+    request->hello->version = GCD_VERSION;
+    request->hello->job = job_label(arena);
+    require_trust(x);
+    x->reply = channel_ask(&x->channel, request, GCD__REPLY__KIND_HELLO,
+                           fmin(x->seconds, GREETING_SECONDS));
+    const Gcd__Hello *daemon = x->reply->hello;
+    if (x->is_system && strcmp(daemon->build, GCD_BUILD) != 0)
+        arena_fail(arena, ERROR_DAEMON, "it is gcd %s (build %s), and this is gcd %s (build %s)",
+                   daemon->version, daemon->build, GCD_VERSION, GCD_BUILD);
+    x->greeted = true;
+    mention_ignored_settings(&x->channel, daemon);
 }
 
-static void exchange(void *context) {
+static void converse(void *context) {
     Exchange *x = context;
-    Request *greeting = MESSAGE(x->arena, request);
-    greeting->kind_case = GCD__REQUEST__KIND_HELLO;
-    greeting->hello = MESSAGE(x->arena, hello);
-    greeting->hello->protocol = PROTOCOL_VERSION;
-    greeting->hello->version = GCD_VERSION;
-    allow(x, GREETING_SECONDS);
-    converse(x, greeting);
-    allow(x, x->seconds);
-    x->reply = converse(x, x->request);
+    greet(x);
+    if (x->request)
+        x->reply = channel_ask(&x->channel, x->request, x->expected, x->seconds);
+    const char *uncached =
+        x->reply->kind_case == GCD__REPLY__KIND_COMPILED ? x->reply->compiled->uncached : "";
+    if (*uncached && is_news(NOTICE_UNCACHED))
+        log_line(LOG_WARNING, "a graph was compiled, but not cached: %s", uncached);
 }
 
-/* Returns 0, or why it failed. */
-static int try_connecting(Exchange *x) {
-    x->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (x->socket >= 0 && places_connect(x->socket, x->places->socket) == 0)
-        return 0;
-    int cause = errno;
-    if (x->socket >= 0)
-        close(x->socket);
-    return cause;
+static bool exchange(Exchange *x, Error *error) {
+    x->greeted = false;
+    bool answered = arena_try(x->channel.arena, converse, x, error);
+    channel_close(&x->channel);
+    return answered;
 }
 
-/* After a start, the socket may still be another starter's to bind, or a stopping daemon's to give
- * up, so both are tried again for a while. */
-static bool connect_to_daemon(Exchange *x, Starting starting) {
-    allow(x, GREETING_SECONDS);
+/* After a start, the socket may still be another starter's to bind, so both are tried again for a
+ * while. */
+static bool connect_to_own(Exchange *x, const Places *places, Starting starting) {
+    Arena *arena = x->channel.arena;
+    double end = log_clock() + fmin(x->seconds, GREETING_SECONDS);
     for (unsigned pause = 0;; pause = pause < 100000 ? 2 * pause + 1000 : pause) {
         Error error;
-        int cause = try_connecting(x);
+        int cause = channel_open(&x->channel, places->socket);
         bool absent = cause == ENOENT || cause == ECONNREFUSED;
         if (!cause || (absent && starting == NEVER_START))
             return !cause;
-        if ((!absent && cause != EAGAIN) || log_clock() > x->deadline)
-            arena_fail(x->arena, ERROR_DAEMON, "cannot connect to %s: %s", x->places->socket,
+        if (absent && !setting_read(arena, SETTING_AUTOSTART).number)
+            arena_fail(arena, ERROR_DAEMON, "no daemon listens at %s, and GCD_AUTOSTART is 0",
+                       places->socket);
+        if ((!absent && cause != EAGAIN) || log_clock() > end)
+            arena_fail(arena, ERROR_DAEMON, "cannot connect to %s: %s", places->socket,
                        strerror(cause));
         usleep(pause);
-        if (absent && !daemon_start(x->places, &error))
-            arena_raise(x->arena, &error);
+        if (absent && !daemon_start(places, &error))
+            arena_raise(arena, &error);
+    }
+}
+
+/* A daemon that others share would refuse it. */
+static bool is_for_emulator(const Request *request) {
+    bool compiles = request && (request->kind_case == GCD__REQUEST__KIND_COMPILE ||
+                                request->kind_case == GCD__REQUEST__KIND_PLAN);
+    return compiles && !strcmp(request->compile->options->target, "emu");
+}
+
+/* The system's daemon comes first, if there is one that will have this client. */
+static Reply *ask(Exchange *x, const Places *places, Starting starting) {
+    bool may_use_system = places->is_default && !is_for_emulator(x->request);
+    x->seconds = setting_read(x->channel.arena, SETTING_TIMEOUT).number;
+    for (int attempt = 1;; attempt++) {
+        Error error;
+        x->is_system = may_use_system && channel_open(&x->channel, SYSTEM_SOCKET) == 0;
+        if (!x->is_system && !connect_to_own(x, places, starting))
+            return NULL;
+        if (exchange(x, &error))
+            return x->reply;
+        if (x->is_system && !x->greeted) {
+            may_use_system = false;
+            if (is_news(NOTICE_SYSTEM_DAEMON))
+                log_line(LOG_WARNING, "not using the daemon at %s: %s", SYSTEM_SOCKET,
+                         error.message);
+        } else if (!x->channel.lost || attempt >= MAX_ATTEMPTS) {
+            arena_raise(x->channel.arena, &error);
+        }
     }
 }
 
 Reply *daemon_ask(Arena *arena, const Places *places, Starting starting, const Request *request,
                   Gcd__Reply__KindCase expected) {
-    for (int attempt = 0;; attempt++) {
-        Exchange x = {arena, places, request, .seconds = timeout_setting(arena)};
-        Error error;
-        if (!connect_to_daemon(&x, starting))
-            return NULL;
-        bool answered = arena_try(arena, exchange, &x, &error);
-        close(x.socket);
-        if (answered && x.reply->kind_case != expected)
-            arena_fail(arena, ERROR_DAEMON, "the daemon's reply is of the wrong kind");
-        if (answered)
-            return x.reply;
-        if (!x.lost || attempt > 0)
-            arena_raise(arena, &error);
-    }
+    return ask(&(Exchange){{arena}, request, expected}, places, starting);
+}
+
+const char *daemon_find(Arena *arena, const Places *places) {
+    Exchange x = {{arena}};
+    return ask(&x, places, NEVER_START) ? x.channel.path : NULL;
 }
 
 Request *daemon_request(Arena *arena, Gcd__Request__KindCase kind) {

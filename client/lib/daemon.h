@@ -8,10 +8,12 @@
 typedef enum { START_IF_ABSENT, NEVER_START } Starting;
 
 /* Returns a reply of the expected kind; NULL if no daemon runs and none may be started. A daemon
- * that dies in mid-request is replaced once. */
+ * that dies in mid-request is replaced, and asked again. */
 Reply *daemon_ask(Arena *arena, const Places *places, Starting starting, const Request *request,
                   Gcd__Reply__KindCase expected);
+/* The socket at which a daemon has just answered a hello; NULL if none runs. */
+const char *daemon_find(Arena *arena, const Places *places);
 /* A request of a kind that carries nothing. */
 Request *daemon_request(Arena *arena, Gcd__Request__KindCase kind);
-/* Runs `gcdd --detach`, which returns once some daemon has the socket. */
+/* Runs `gcdd --detach`, which returns once some daemon has the socket, or this one is dead. */
 bool daemon_start(const Places *places, Error *error);

@@ -2,6 +2,7 @@ client_sources = files(
   'api.c',
   'api_graph.c',
   'api_run.c',
+  'channel.c',
   'conditions.c',
   'cublas.c',
   'cuda.c',

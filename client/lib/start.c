@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "client/lib/daemon.h"
+#include "common/settings.h"
 
 /* Beside the tools and in a build directory; in the wheel; under an installation's prefix. */
 static const char *find_program(char path[PATH_MAX]) {
@@ -40,20 +41,19 @@ static int spawn(char **words, int messages, pid_t *child) {
     return cause;
 }
 
+/* The daemon reads the other settings from the environment that it inherits. */
 bool daemon_start(const Places *places, Error *error) {
     char program[PATH_MAX], nvrtc[PATH_MAX];
-    memcpy(nvrtc, places->nvrtc, sizeof nvrtc);
-    const char *words[] = {find_program(program),
-                           "--detach",
-                           "--idle-timeout",
-                           "3600",
-                           "--socket",
-                           places->socket,
-                           "--cache-dir",
-                           places->cache_dir,
-                           nvrtc[0] ? "--nvrtc-dir" : NULL,
-                           dirname(nvrtc),
-                           NULL};
+    const char *words[9] = {find_program(program), "--detach", "--socket", places->socket};
+    const char **more = &words[4];
+    if (!setting_variable(setting_name(SETTING_IDLE_TIMEOUT))) {
+        *more++ = "--idle-timeout";
+        *more++ = "3600";
+    }
+    if (places->nvrtc[0]) {
+        *more++ = "--nvrtc-dir";
+        *more = dirname(memcpy(nvrtc, places->nvrtc, sizeof nvrtc));
+    }
     int messages[2], status = 0;
     pid_t child;
     if (pipe2(messages, O_CLOEXEC | O_NONBLOCK) != 0)
@@ -68,10 +68,9 @@ bool daemon_start(const Places *places, Error *error) {
     close(messages[0]);
     if (length > 0 && said[length - 1] == '\n')
         said[length - 1] = '\0';
-    if (cause || status)
+    /* One that ended without a word was killed, and the next may fare better. */
+    if (cause || (status && length > 0))
         return error_set(error, ERROR_DAEMON, "cannot start %s: %s", words[0],
-                         cause        ? strerror(cause)
-                         : length > 0 ? said
-                                      : "it died");
+                         cause ? strerror(cause) : said);
     return true;
 }

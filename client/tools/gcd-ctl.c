@@ -1,58 +1,190 @@
 /* gcd-ctl: commands that change the daemon or its cache. */
+#include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include "client/lib/daemon.h"
+#include "common/bundle.h"
 #include "common/cli.h"
 
 static const Usage usage = {
     "gcd-ctl",
-    "usage: gcd-ctl stop\n"
-    "Controls the compile daemon.\n"
+    "usage: gcd-ctl COMMAND\n"
+    "Controls the compile daemon. All but export are for the user that it runs as, and root.\n"
     "\n"
-    "  stop   let it finish the compiles in hand, and wait until it has gone; the cache stays\n",
+    "  stop          let it finish the compiles in hand, and wait until it has gone\n"
+    "  zero          reset the counters\n"
+    "  clear         drop every entry, and lift every quarantine\n"
+    "  evict KEY     drop one entry, or lift one quarantine; the start of a key will do\n"
+    "  verify        check every entry, and drop the damaged ones\n"
+    "  export FILE   write the entries to a bundle; FILE may be '-'\n"
+    "  import FILE   add a bundle's entries. They are code: take only bundles that you trust\n",
 };
 
 typedef struct {
     Arena arena;
     Places places;
+    char *argument;
+    FILE *file;
+    char cursor[64]; /* the key up to which the cache has been walked */
+    unsigned sound, damaged;
+    bool finished; /* a command is called until it says so, each time with an empty arena */
 } Control;
 
-static void stop(void *context) {
-    Control *c = context;
-    Request *request = daemon_request(&c->arena, GCD__REQUEST__KIND_STOP);
-    if (!daemon_ask(&c->arena, &c->places, NEVER_START, request, GCD__REPLY__KIND_DONE)) {
+static void order(Control *c, const Request *request) {
+    daemon_ask(&c->arena, &c->places, START_IF_ABSENT, request, GCD__REPLY__KIND_DONE);
+}
+
+/* A daemon holds its lock to the end. */
+static bool wait_for_lock(int lock) {
+    enum { PAUSE_MICROSECONDS = 5000, MOST_PAUSES = 12000 };
+    int pauses = 0;
+    while (lock >= 0 && flock(lock, LOCK_SH | LOCK_NB) != 0 && ++pauses < MOST_PAUSES)
+        usleep(PAUSE_MICROSECONDS);
+    return pauses < MOST_PAUSES;
+}
+
+static void stop(Control *c) {
+    const char *socket = daemon_find(&c->arena, &c->places);
+    if (!socket) {
         puts("no daemon was running");
         return;
     }
-    /* A daemon holds its lock to the end. A new one may take it first, so the wait is bounded. */
-    enum { PAUSE_MICROSECONDS = 5000, MOST_PAUSES = 12000 };
-    int lock = open(arena_format(&c->arena, "%s.lock", c->places.socket), O_RDONLY | O_CLOEXEC);
-    int pauses = 0;
-    while (lock >= 0 && flock(lock, LOCK_SH | LOCK_NB) != 0 &&
-           access(c->places.socket, F_OK) != 0 && ++pauses < MOST_PAUSES)
-        usleep(PAUSE_MICROSECONDS);
-    if (lock >= 0)
-        close(lock);
-    puts(pauses < MOST_PAUSES ? "stopped" : "stopping: it is still compiling");
+    int lock = open(arena_format(&c->arena, "%s.lock", socket), O_RDONLY | O_CLOEXEC);
+    daemon_ask(&c->arena, &c->places, NEVER_START,
+               daemon_request(&c->arena, GCD__REQUEST__KIND_STOP), GCD__REPLY__KIND_DONE);
+    puts(wait_for_lock(lock) ? "stopped" : "stopping: it is still compiling");
 }
 
-int main(int argc, char **argv) {
+static void zero(Control *c) {
+    order(c, daemon_request(&c->arena, GCD__REQUEST__KIND_ZERO));
+}
+
+static void clear(Control *c) {
+    order(c, daemon_request(&c->arena, GCD__REQUEST__KIND_CLEAR));
+}
+
+static void evict(Control *c) {
+    Request *request = daemon_request(&c->arena, GCD__REQUEST__KIND_EVICT);
+    request->evict = c->argument;
+    order(c, request);
+}
+
+static const Gcd__Slice *walk(Control *c, Gcd__Request__KindCase kind) {
+    Request *request = daemon_request(&c->arena, kind);
+    request->export_after = c->cursor;
+    const Gcd__Slice *slice =
+        daemon_ask(&c->arena, &c->places, START_IF_ABSENT, request, GCD__REPLY__KIND_SLICE)->slice;
+    snprintf(c->cursor, sizeof c->cursor, "%s", slice->last_key);
+    c->sound += slice->sound;
+    c->damaged += slice->damaged;
+    c->finished = !*c->cursor;
+    return slice;
+}
+
+static void verify(Control *c) {
+    walk(c, GCD__REQUEST__KIND_VERIFY_AFTER);
+    if (c->finished)
+        printf("%u sound, %u damaged and dropped\n", c->sound, c->damaged);
+}
+
+static FILE *open_bundle(Control *c, const char *mode, FILE *standard) {
+    FILE *file = strcmp(c->argument, "-") ? fopen(c->argument, mode) : standard;
+    if (!file)
+        arena_fail(&c->arena, ERROR_SYSTEM, "%s", strerror(errno));
+    return file;
+}
+
+static void export(Control *c) {
+    const Gcd__Slice *slice = walk(c, GCD__REQUEST__KIND_EXPORT_AFTER);
+    if (!c->file)
+        bundle_write_start(&c->arena, c->file = open_bundle(c, "we", stdout));
+    if (slice->entry.len)
+        bundle_write(&c->arena, c->file, slice->entry);
+    if (!c->finished)
+        return;
+    bundle_write(&c->arena, c->file, (Bytes){0});
+    fprintf(c->file == stdout ? stderr : stdout, "%u exported, %u damaged and left out\n", c->sound,
+            c->damaged);
+}
+
+static void import(Control *c) {
+    if (!c->file)
+        bundle_read_start(&c->arena, c->file = open_bundle(c, "re", stdin));
+    Request *request = daemon_request(&c->arena, GCD__REQUEST__KIND_IMPORT_ENTRY);
+    request->import_entry = bundle_read(&c->arena, c->file);
+    c->finished = !request->import_entry.len;
+    if (c->finished) {
+        printf("%u imported\n", c->sound);
+    } else {
+        order(c, request);
+        c->sound++;
+    }
+}
+
+static const struct Command {
+    const char *name;
+    void (*step)(Control *c);
+    const char *argument;
+} commands[] = {
+    {"stop", stop},
+    {"zero", zero},
+    {"clear", clear},
+    {"evict", evict, "key"},
+    {"verify", verify},
+    {"export", export, "file"},
+    {"import", import, "file"},
+};
+
+static const struct Command *read_command(int argc, char **argv) {
     static const struct option options[] = {CLI_STANDARD_OPTIONS};
-    static Control c;
     cli_next(&usage, argc, argv, options);
     if (optind == argc)
         cli_misuse(&usage, "a command is needed");
-    if (strcmp(argv[optind], "stop") != 0 || optind + 1 < argc)
-        cli_misuse(&usage, "unknown command '%s'", argv[argc - 1]);
+    for (const struct Command *command = commands; command < commands + COUNT_OF(commands);
+         command++) {
+        if (strcmp(command->name, argv[optind]) != 0)
+            continue;
+        if (argc - optind != (command->argument ? 2 : 1))
+            cli_misuse(&usage, "%s takes %s %s", command->name, command->argument ? "one" : "no",
+                       command->argument ? command->argument : "argument");
+        return command;
+    }
+    cli_misuse(&usage, "unknown command '%s'", argv[optind]);
+}
+
+typedef struct {
+    const struct Command *command;
+    Control *control;
+} Turn;
+
+static void take_turn(void *context) {
+    const Turn *turn = context;
+    turn->control->finished = true;
+    turn->command->step(turn->control);
+}
+
+int main(int argc, char **argv) {
+    static Control c;
+    const struct Command *command = read_command(argc, argv);
+    c.argument = argv[optind + 1];
 
     Error error;
-    bool done =
-        places_find(&c.places, (PlaceHints){0}, &error) && arena_try(&c.arena, stop, &c, &error);
-    arena_free(&c.arena);
-    return done ? EXIT_SUCCESS : cli_fail(&usage, error.message);
+    bool done = places_find(&c.places, (PlaceHints){0}, &error);
+    while (done && !c.finished) {
+        done = arena_try(&c.arena, take_turn, &(Turn){command, &c}, &error);
+        arena_free(&c.arena);
+    }
+    if (done && c.file && fclose(c.file) != 0)
+        done = error_set(&error, ERROR_SYSTEM, "%s", strerror(errno));
+    if (done)
+        return EXIT_SUCCESS;
+    if (c.sound)
+        error_wrap(&error, "after %u sound entr%s", c.sound, c.sound == 1 ? "y" : "ies");
+    if (c.argument)
+        error_wrap(&error, "cannot %s %s", command->name, c.argument);
+    return cli_fail(&usage, error.message);
 }

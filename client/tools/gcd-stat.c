@@ -1,34 +1,41 @@
 /* gcd-stat: what is in the cache, and how much it has helped. */
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "client/lib/daemon.h"
+#include "client/tools/figures.h"
 #include "common/cli.h"
+#include "common/settings.h"
+#include "common/text.h"
 
 static const Usage usage = {
     "gcd-stat",
-    "usage: gcd-stat [--json] [list]\n"
-    "       gcd-stat show KEY\n"
+    "usage: gcd-stat [OPTION]... [COMMAND]\n"
     "Reports on the compile cache. It starts a daemon if none runs, and changes nothing.\n"
     "\n"
-    "  (no command)   the counters, the hit rate and the time saved\n"
+    "  (no command)   the counters, the hit rates and the time saved\n"
     "  list           the cached graphs, most recently used first\n"
     "  show KEY       one graph with its plan and CUDA source; the start of a key will do\n"
-    "  --json         print JSON\n",
+    "  why [KEY]      how your latest miss, or that graph, differs from the nearest other\n"
+    "  settings       the daemon's settings, and where each came from\n"
+    "  --json         print JSON; not for show and why\n"
+    "  --prometheus   print the counters in Prometheus's text format\n"
+    "  --watch[=S]    report again every S seconds (default: 2)\n",
 };
 
-static const char AOT_PREFIX[] = "via_aot_";
-
-typedef struct {
+typedef struct Query Query;
+struct Query {
     Arena arena;
     Places places;
-    const char *command, *key;
-    bool json;
-} Query;
+    void (*report)(Query *q);
+    const char *key;
+    bool json, prometheus;
+    unsigned watch_seconds;
+};
 
 static Reply *ask(Query *q, const Request *request, Gcd__Reply__KindCase expected) {
     return daemon_ask(&q->arena, &q->places, START_IF_ABSENT, request, expected);
@@ -41,67 +48,40 @@ static void print_json(Query *q, json_t *value) {
         arena_fail(&q->arena, ERROR_SYSTEM, "cannot write the JSON");
 }
 
-static const char *readable_bytes(Arena *arena, double bytes) {
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
-    size_t unit = 0;
-    for (; bytes >= 1024 && unit + 1 < COUNT_OF(units); unit++)
-        bytes /= 1024;
-    return arena_format(arena, "%.*f %s", unit > 0, bytes, units[unit]);
+static const Gcd__Stats *ask_for_stats(Query *q) {
+    return ask(q, daemon_request(&q->arena, GCD__REQUEST__KIND_STATS), GCD__REPLY__KIND_STATS)
+        ->stats;
 }
 
-static int64_t count_of(const Gcd__Stats *stats, const char *name) {
-    for (size_t i = 0; i < stats->n_counters; i++)
-        if (!strcmp(stats->counters[i]->name, name))
-            return stats->counters[i]->value;
-    return 0;
+static void report_figures(Query *q) {
+    const Gcd__Stats *stats = ask_for_stats(q);
+    if (q->json)
+        print_json(q, figures_json(stats));
+    else if (q->prometheus)
+        figures_print_prometheus(stats);
+    else
+        figures_print(&q->arena, stats);
 }
 
-static double seconds_saved(const Gcd__Stats *stats) {
-    return (double)count_of(stats, "microseconds_saved") / 1e6;
-}
-
-static const char *aot_reason(const Gcd__Counter *counter) {
-    size_t length = strlen(AOT_PREFIX);
-    return strncmp(counter->name, AOT_PREFIX, length) ? NULL : counter->name + length;
-}
-
-static json_t *stats_json(const Gcd__Stats *stats) {
-    json_t *object = json_object(), *reasons = json_object();
-    for (size_t i = 0; i < stats->n_counters; i++) {
-        const Gcd__Counter *counter = stats->counters[i];
-        if (aot_reason(counter))
-            json_object_set_new(reasons, aot_reason(counter), json_integer(counter->value));
-        else if (strcmp(counter->name, "microseconds_saved") != 0)
-            json_object_set_new(object, counter->name, json_integer(counter->value));
+static json_t *settings_json(const Gcd__Stats *stats) {
+    json_t *object = json_object();
+    for (size_t i = 0; i < stats->n_settings; i++) {
+        const Gcd__Setting *s = stats->settings[i];
+        json_object_set_new(object, s->name,
+                            json_pack("{ss ss}", "value", s->value, "origin", s->origin));
     }
-    json_object_set_new(object, "seconds_saved", json_real(seconds_saved(stats)));
-    json_object_set_new(object, "via_aot", reasons);
-    json_object_set_new(object, "cache", json_string(stats->cache_path));
-    json_object_set_new(object, "version", json_string(stats->version));
-    json_object_set_new(object, "nvrtc", json_string(stats->nvrtc));
-    json_object_set_new(object, "pid", json_integer(stats->pid));
     return object;
 }
 
-static void print_summary(Query *q, const Gcd__Stats *stats) {
-    static const char *const outcomes[] = {"hits", "joined", "misses", "failures"};
-    int64_t requests = count_of(stats, "requests");
-    int64_t spared = count_of(stats, "hits") + count_of(stats, "joined");
-    printf("cache       %s\n", stats->cache_path);
-    printf("daemon      gcdd %s, NVRTC %s, pid %u\n", stats->version, stats->nvrtc, stats->pid);
-    printf("entries     %" PRId64 " (%s)\n", count_of(stats, "entries"),
-           readable_bytes(&q->arena, (double)count_of(stats, "bytes")));
-    printf("requests    %" PRId64 "\n", requests);
-    for (size_t i = 0; i < COUNT_OF(outcomes); i++)
-        printf("  %-9s %" PRId64 "\n", outcomes[i], count_of(stats, outcomes[i]));
-    printf("hit rate    %.1f%%\n", requests ? 100.0 * (double)spared / (double)requests : 0);
-    printf("kernels     %" PRId64 " compiled, %" PRId64 " reused\n",
-           count_of(stats, "kernels_compiled"), count_of(stats, "kernels_reused"));
-    printf("time saved  %.2f s\n", seconds_saved(stats));
-    for (size_t i = 0; i < stats->n_counters; i++)
-        if (aot_reason(stats->counters[i]) && stats->counters[i]->value)
-            printf("via AOT     %" PRId64 " (%s)\n", stats->counters[i]->value,
-                   aot_reason(stats->counters[i]));
+static void report_settings(Query *q) {
+    const Gcd__Stats *stats = ask_for_stats(q);
+    if (q->json)
+        print_json(q, settings_json(stats));
+    for (size_t i = 0; i < stats->n_settings && !q->json; i++) {
+        const Gcd__Setting *s = stats->settings[i];
+        printf("%-20s %s (%s)\n", s->name, *s->value ? text_make_printable(s->value) : "none",
+               s->origin);
+    }
 }
 
 static json_t *entries_json(const Gcd__Entries *list) {
@@ -127,48 +107,95 @@ static void print_entries(Query *q, const Gcd__Entries *list) {
         struct tm local;
         if (localtime_r(&(time_t){e->last_used}, &local))
             strftime(when, sizeof when, "%Y-%m-%d %H:%M", &local);
-        printf("%-12.12s  %-6s  %6u  %7u  %10s  %5" PRIu64 "  %7.2f s  %s\n", e->key, e->target,
-               e->calls, e->kernels, readable_bytes(&q->arena, (double)e->bytes), e->hits,
-               e->compile_seconds, when);
+        printf("%-12.12s  %-6s  %6u  %7u  %10s  %5" PRIu64 "  %7.2f s  %s\n",
+               text_make_printable(e->key), text_make_printable(e->target), e->calls, e->kernels,
+               setting_readable_bytes(&q->arena, (double)e->bytes), e->hits, e->compile_seconds,
+               when);
     }
+}
+
+static void report_entries(Query *q) {
+    Reply *reply =
+        ask(q, daemon_request(&q->arena, GCD__REQUEST__KIND_LIST), GCD__REPLY__KIND_ENTRIES);
+    q->json ? print_json(q, entries_json(reply->entries)) : print_entries(q, reply->entries);
+}
+
+static void print_text(Query *q, Gcd__Request__KindCase kind) {
+    Request *request = daemon_request(&q->arena, kind);
+    request->show = (char *)q->key;
+    fputs(text_make_printable(ask(q, request, GCD__REPLY__KIND_TEXT)->text), stdout);
+}
+
+static void report_entry(Query *q) {
+    print_text(q, GCD__REQUEST__KIND_SHOW);
+}
+
+static void report_miss(Query *q) {
+    print_text(q, GCD__REQUEST__KIND_WHY);
+}
+
+static void read_command(Query *q, int argc, char **argv) {
+    static const struct {
+        const char *name;
+        void (*report)(Query *q);
+        bool takes_key; /* and then has no JSON form */
+    } commands[] = {{"list", report_entries},
+                    {"settings", report_settings},
+                    {"show", report_entry, true},
+                    {"why", report_miss, true}};
+    const char *name = argv[optind++];
+    size_t i = 0;
+    while (strcmp(commands[i].name, name) != 0)
+        if (++i == COUNT_OF(commands))
+            cli_misuse(&usage, "unknown command '%s'", name);
+    q->report = commands[i].report;
+    if (q->report == report_entry && optind == argc)
+        cli_misuse(&usage, "show takes a key");
+    if (q->prometheus || (q->json && commands[i].takes_key))
+        cli_misuse(&usage, "%s has no %s form", name, q->prometheus ? "Prometheus" : "JSON");
+    q->key = commands[i].takes_key && optind < argc ? argv[optind++] : "";
+}
+
+static void read_flags(Query *q, int argc, char **argv) {
+    static const struct option options[] = {{"json", no_argument, NULL, 'j'},
+                                            {"prometheus", no_argument, NULL, 'p'},
+                                            {"watch", optional_argument, NULL, 'w'},
+                                            CLI_STANDARD_OPTIONS};
+    for (int flag; (flag = cli_next(&usage, argc, argv, options)) != -1;) {
+        q->json |= flag == 'j';
+        q->prometheus |= flag == 'p';
+        if (flag == 'w')
+            q->watch_seconds =
+                optarg ? (unsigned)cli_integer(&usage, "--watch", optarg, 1, 86400) : 2;
+    }
+    if (q->json && q->prometheus)
+        cli_misuse(&usage, "--json and --prometheus exclude each other");
+    q->report = report_figures;
+    if (optind < argc)
+        read_command(q, argc, argv);
+    if (optind < argc)
+        cli_misuse(&usage, "unexpected argument '%s'", argv[optind]);
 }
 
 static void report(void *context) {
+    static const char clear_screen[] = "\033[H\033[2J";
     Query *q = context;
-    if (q->key) {
-        Request *request = daemon_request(&q->arena, GCD__REQUEST__KIND_SHOW);
-        request->show = (char *)q->key;
-        fputs(ask(q, request, GCD__REPLY__KIND_TEXT)->text, stdout);
-    } else if (q->command) {
-        Reply *reply =
-            ask(q, daemon_request(&q->arena, GCD__REQUEST__KIND_LIST), GCD__REPLY__KIND_ENTRIES);
-        q->json ? print_json(q, entries_json(reply->entries)) : print_entries(q, reply->entries);
-    } else {
-        Reply *reply =
-            ask(q, daemon_request(&q->arena, GCD__REQUEST__KIND_STATS), GCD__REPLY__KIND_STATS);
-        q->json ? print_json(q, stats_json(reply->stats)) : print_summary(q, reply->stats);
-    }
+    if (q->watch_seconds && isatty(STDOUT_FILENO))
+        fputs(clear_screen, stdout);
+    q->report(q);
+    if (fflush(stdout) != 0)
+        arena_fail(&q->arena, ERROR_SYSTEM, "cannot write the report");
 }
 
 int main(int argc, char **argv) {
-    static const struct option options[] = {{"json", no_argument, NULL, 'j'}, CLI_STANDARD_OPTIONS};
     static Query q;
-    while (cli_next(&usage, argc, argv, options) != -1)
-        q.json = true;
-    q.command = optind < argc ? argv[optind++] : NULL;
-    if (q.command && !strcmp(q.command, "show")) {
-        if (optind == argc || q.json)
-            cli_misuse(&usage, "show takes a key, and has no JSON form");
-        q.key = argv[optind++];
-    } else if (q.command && strcmp(q.command, "list") != 0) {
-        cli_misuse(&usage, "unknown command '%s'", q.command);
-    }
-    if (optind < argc)
-        cli_misuse(&usage, "unexpected argument '%s'", argv[optind]);
-
+    read_flags(&q, argc, argv);
     Error error;
-    bool done =
-        places_find(&q.places, (PlaceHints){0}, &error) && arena_try(&q.arena, report, &q, &error);
+    bool done = places_find(&q.places, (PlaceHints){0}, &error);
+    while (done && (done = arena_try(&q.arena, report, &q, &error)) && q.watch_seconds) {
+        arena_free(&q.arena);
+        sleep(q.watch_seconds);
+    }
     arena_free(&q.arena);
     return done ? EXIT_SUCCESS : cli_fail(&usage, error.message);
 }

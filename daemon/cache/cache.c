@@ -1,197 +1,227 @@
-/* Finding and storing entries. */
+/* The life of the cache's file: it is opened, written in transactions, and made again when it is
+ * damaged or gone. Every connection checks before use that its file still has the name, so no
+ * thread or daemon need tell another of a new one. */
+#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "common/log.h"
 #include "common/places.h"
-#include "daemon/cache/database.h"
+#include "daemon/cache/internal.h"
+#include "daemon/cache/schema.h"
 
-const char *counter_name(Counter counter) {
-#define X(name) #name,
-    static const char *const names[] = {COUNTERS(X)};
-#undef X
-    return names[counter];
+enum { WRITER_PATIENCE = 5000, READER_PATIENCE = 1000 }; /* milliseconds */
+
+typedef struct {
+    char path[PATH_MAX + 32];
+} Name;
+
+static Name name_of(const Cache *cache, const char *suffix) {
+    Name name;
+    snprintf(name.path, sizeof name.path, "%s%s", cache->path, suffix);
+    return name;
 }
 
-Cache *cache_open(const char *dir) {
-    Cache *cache = calloc(1, sizeof *cache);
-    if (!cache || asprintf(&cache->path, "%s/cache.db", dir) < 0) {
-        free(cache);
-        return NULL;
+int64_t cache_file_bytes(const Cache *cache, const char *suffix) {
+    struct stat file;
+    return stat(name_of(cache, suffix).path, &file) == 0 ? file.st_size : 0;
+}
+
+void cache_remove_file(const Cache *cache, const char *suffix) {
+    unlink(name_of(cache, suffix).path);
+}
+
+bool cache_empty_file(const Cache *cache, const char *suffix) {
+    return truncate(name_of(cache, suffix).path, 0) == 0;
+}
+
+double cache_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void cache_set_trouble(Cache *cache, const Error *error) {
+    uv_mutex_lock(&cache->noting);
+    bool was = cache->trouble.code;
+    cache->trouble = error ? *error : (Error){0};
+    uv_mutex_unlock(&cache->noting);
+    if (error && !was)
+        log_line(LOG_WARNING, "nothing is being cached: %s", error->message);
+    else if (!error && was)
+        log_line(LOG_INFO, "caching again");
+}
+
+/* Opening */
+
+/* SQLite finds a database's log by name. The lock keeps a connection from pairing one file with
+ * another's log while they are replaced. Closing the result lifts it. */
+static int lock_dir(const Cache *cache, int operation, int patience, Error *error) {
+    int dir = open(cache->dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    for (int waited = 0; dir >= 0 && flock(dir, operation | LOCK_NB) != 0; waited += 2) {
+        if (errno != EWOULDBLOCK) /* the file system has no such locks */
+            break;
+        if (waited >= patience) {
+            close(dir);
+            error_set(error, ERROR_SYSTEM, "another daemon has locked its directory");
+            return -1;
+        }
+        uv_sleep(2);
     }
+    if (dir < 0)
+        error_set(error, ERROR_SYSTEM, "cannot open its directory: %s", strerror(errno));
+    return dir;
+}
+
+static bool connect_writer(Cache *cache) {
+    if (!cache_file_bytes(cache, "")) {
+        cache_remove_file(cache, "");
+        cache_remove_file(cache, "-wal");
+        cache_remove_file(cache, "-shm");
+    }
+    return database_open(&cache->writer, cache->path, true, WRITER_PATIENCE) &&
+           schema_upgrade(&cache->writer, WRITER_PATIENCE);
+}
+
+static bool set_aside(Cache *cache) {
+    Name aside = name_of(cache, SET_ASIDE);
+    database_close(&cache->writer);
+    if (rename(cache->path, aside.path) != 0 && unlink(cache->path) != 0)
+        return error_set(&cache->writer.error, ERROR_SYSTEM,
+                         "it is damaged, and cannot be set aside: %s", strerror(errno));
+    log_line(LOG_WARNING, "the cache was damaged, and starts again empty; the old file is %s",
+             aside.path);
+    cache_count(cache, COUNTER_rebuilds, 1);
+    return true;
+}
+
+/* A file from a later release may look damaged to a reader, so it is opened before it is judged. */
+static bool open_writer(Cache *cache) {
+    Database *db = &cache->writer;
+    database_close(db);
+    ino_t damaged = atomic_exchange(&cache->damaged, 0);
+    int lock = places_make_dir(cache->dir, &db->error)
+                   ? lock_dir(cache, LOCK_EX, WRITER_PATIENCE, &db->error)
+                   : -1;
+    bool open = lock >= 0 && connect_writer(cache);
+    if (open ? db->inode == damaged : db->error.code == ERROR_INVALID)
+        open = set_aside(cache) && connect_writer(cache);
+    if (!open)
+        database_close(db);
+    if (lock >= 0)
+        close(lock);
+    Error error = db->error;
+    error_wrap(&error, "%s", cache->path);
+    cache_set_trouble(cache, open ? NULL : &error);
+    return open;
+}
+
+static void note_damage(Cache *cache, const Database *db) {
+    if (db->error.code == ERROR_INVALID && db->inode)
+        cache->damaged = db->inode;
+}
+
+static void open_reader(Cache *cache, Database *db) {
+    database_close(db);
+    int lock = lock_dir(cache, LOCK_SH, READER_PATIENCE, &db->error);
+    if (lock < 0)
+        return;
+    /* To open an empty file would delete the log that others may still use. */
+    if (cache_file_bytes(cache, "") && database_open(db, cache->path, false, READER_PATIENCE) &&
+        !schema_check(db)) {
+        note_damage(cache, db);
+        database_close(db);
+    }
+    close(lock);
+}
+
+Cache *cache_open(const char *dir, int64_t max_bytes) {
+    Cache *cache = calloc(1, sizeof *cache);
+    if (!cache)
+        return NULL;
+    snprintf(cache->dir, sizeof cache->dir, "%s", dir);
+    snprintf(cache->path, sizeof cache->path, "%s/cache.db", dir);
+    cache->max_bytes = max_bytes;
+    uv_mutex_init(&cache->finding);
     uv_mutex_init(&cache->writing);
-    uv_mutex_init(&cache->counting);
-    Error error;
-    if (!places_make_dir(dir, &error) || !database_open(&cache->writer, cache->path, &error) ||
-        !database_open(&cache->reader, cache->path, &error))
-        log_line(LOG_WARNING, "nothing will be cached: %s: %s", cache->path, error.message);
+    uv_mutex_init(&cache->flushing);
+    uv_mutex_init(&cache->noting);
+    if (open_writer(cache))
+        open_reader(cache, &cache->readers[FOR_HITS]);
     return cache;
 }
 
 void cache_close(Cache *cache) {
     cache_flush(cache);
-    database_close(&cache->reader);
+    for (Purpose purpose = 0; purpose < PURPOSES; purpose++)
+        database_close(&cache->readers[purpose]);
     database_close(&cache->writer);
+    uv_mutex_destroy(&cache->finding);
     uv_mutex_destroy(&cache->writing);
-    uv_mutex_destroy(&cache->counting);
-    free(cache->path);
+    uv_mutex_destroy(&cache->flushing);
+    uv_mutex_destroy(&cache->noting);
     free(cache);
 }
 
-const char *cache_path(const Cache *cache) {
-    return cache->path;
+/* Reading and writing */
+
+CacheView cache_view(Cache *cache, Purpose purpose, Arena *arena, int64_t user) {
+    Database *db = &cache->readers[purpose];
+    if (!database_is_current(db, cache->path))
+        open_reader(cache, db);
+    /* One snapshot, or an entry that is evicted while it is read would look damaged. */
+    database_run(db, "BEGIN", "");
+    return (CacheView){cache, db, arena, user};
 }
 
-/* Writing */
-
-static bool begin(Cache *cache) {
-    uv_mutex_lock(&cache->writing);
-    return database_run(database_query(&cache->writer, "BEGIN IMMEDIATE", ""));
+/* If even this fails, closing the connection ends the transaction. */
+static void roll_back(Database *db) {
+    database_rest(db);
+    if (db->db && !sqlite3_get_autocommit(db->db) && !database_run(db, "ROLLBACK", ""))
+        database_close(db);
+    database_rest(db);
 }
 
-/* Warns once for each stretch of failures. */
-static bool end(Cache *cache, bool written) {
+void cache_view_end(const CacheView *view) {
+    note_damage(view->cache, view->db);
+    roll_back(view->db);
+}
+
+void cache_require_read(const CacheView *view) {
+    if (view->db->error.code)
+        arena_fail(view->arena, ERROR_SYSTEM, "cannot read %s: %s", view->cache->path,
+                   view->db->error.message);
+}
+
+static bool transact(Cache *cache, void (*change)(Database *db, void *context), void *context,
+                     Error *error) {
     Database *db = &cache->writer;
-    written = written && database_run(database_query(db, "COMMIT", ""));
-    if (!written && db->db && !cache->warned)
-        log_line(LOG_WARNING, "cannot write to %s: %s", cache->path, sqlite3_errmsg(db->db));
-    cache->warned = !written;
-    database_rest(db);
-    if (!written)
-        database_run(database_query(db, "ROLLBACK", ""));
-    uv_mutex_unlock(&cache->writing);
+    bool ready = (!cache->damaged && database_is_current(db, cache->path)) || open_writer(cache);
+    if (ready && database_run(db, "BEGIN IMMEDIATE", "") && schema_check(db))
+        change(db, context);
+    bool written = database_run(db, "COMMIT", "");
+    if (!written) {
+        error_set(error, ERROR_SYSTEM, "%s: %s", cache->path, db->error.message);
+        note_damage(cache, db);
+    }
+    bool other_schema = db->error.code == ERROR_UNSUPPORTED;
+    roll_back(db);
+    if (other_schema)
+        database_close(db);
     return written;
 }
 
-static Bytes bytes_of(const char *string) {
-    return (Bytes){strlen(string), (uint8_t *)string};
-}
-
-void cache_store_kernel(Cache *cache, const Key *key, const char *source, Bytes binary) {
-    Key checksum = entry_checksum(key, binary, NULL, 0);
-    end(cache, begin(cache) && database_run(database_query(
-                                   &cache->writer, "REPLACE INTO kernels VALUES (?, ?, ?, ?)",
-                                   "ttbb", key->hex, checksum.hex, binary, bytes_of(source))));
-}
-
-static bool write_graph(Database *db, const CacheEntry *entry) {
-    const char *key = entry->key.hex;
-    Key checksum = entry_checksum(&entry->key, entry->artifact, entry->kernel_keys, entry->kernels);
-    bool written =
-        database_run(database_query(db, "REPLACE INTO graphs VALUES (?, ?, ?, ?, 0, ?)", "ttiri",
-                                    key, entry->target, (int64_t)entry->calls,
-                                    entry->compile_seconds, (int64_t)time(NULL))) &&
-        database_run(database_query(db, "REPLACE INTO artifacts VALUES (?, ?, ?, ?)", "ttbb", key,
-                                    checksum.hex, entry->artifact, bytes_of(entry->request))) &&
-        database_run(database_query(db, "DELETE FROM graph_kernels WHERE graph = ?", "t", key));
-    for (size_t i = 0; written && i < entry->kernels; i++)
-        written = database_run(database_query(db, "INSERT INTO graph_kernels VALUES (?, ?, ?)",
-                                              "tit", key, (int64_t)i, entry->kernel_keys[i].hex));
-    return written;
-}
-
-void cache_store_graph(Cache *cache, const CacheEntry *entry) {
-    end(cache, begin(cache) && write_graph(&cache->writer, entry));
-}
-
-void cache_count(Cache *cache, Counter counter, int64_t amount) {
-    uv_mutex_lock(&cache->counting);
-    cache->pending.counts[counter] += amount;
-    uv_mutex_unlock(&cache->counting);
-}
-
-static bool write_pending(Database *db, const Pending *pending) {
-    static const char add[] = "INSERT INTO counters VALUES (?1, ?2) "
-                              "ON CONFLICT (name) DO UPDATE SET value = value + ?2";
-    static const char touch[] = "UPDATE graphs SET hits = hits + 1, last_used = ? WHERE key = ?";
-    bool written = true;
-    for (Counter c = 0; written && c < COUNTER_COUNT; c++)
-        written = !pending->counts[c] ||
-                  database_run(database_query(db, add, "ti", counter_name(c), pending->counts[c]));
-    for (size_t i = 0; written && i < pending->hit_count; i++)
-        written = database_run(
-            database_query(db, touch, "it", (int64_t)time(NULL), pending->hits[i].hex));
-    return written;
-}
-
-void cache_flush(Cache *cache) {
-    bool written = begin(cache);
-    uv_mutex_lock(&cache->counting);
-    Pending taken = cache->pending;
-    memset(cache->pending.counts, 0, sizeof cache->pending.counts);
-    cache->pending.hit_count = 0;
-    uv_mutex_unlock(&cache->counting);
-    if (!end(cache, written && write_pending(&cache->writer, &taken)))
-        for (Counter c = 0; c < COUNTER_COUNT; c++)
-            cache_count(cache, c, taken.counts[c]);
-}
-
-/* Reading */
-
-static bool matches(const Key *checksum, sqlite3_stmt *row, int column) {
-    return !strcmp(checksum->hex, database_text(row, column));
-}
-
-bool cache_find_kernel(Cache *cache, const Key *key, Bytes *binary) {
+bool cache_write(Cache *cache, void (*change)(Database *db, void *context), void *context,
+                 Error *error) {
     uv_mutex_lock(&cache->writing);
-    sqlite3_stmt *row = database_query(
-        &cache->writer, "SELECT checksum, binary FROM kernels WHERE key = ?", "t", key->hex);
-    *binary = (Bytes){0};
-    if (database_row(row)) {
-        Bytes stored = database_bytes(row, 1);
-        Key checksum = entry_checksum(key, stored, NULL, 0);
-        if (matches(&checksum, row, 0) && (binary->data = malloc(stored.len)))
-            memcpy(binary->data, stored.data, binary->len = stored.len);
-    }
-    database_rest(&cache->writer);
+    bool written = transact(cache, change, context, error) ||
+                   (cache->damaged && transact(cache, change, context, error));
     uv_mutex_unlock(&cache->writing);
-    return binary->data;
-}
-
-static Bytes keep(Arena *arena, Bytes bytes) {
-    return (Bytes){bytes.len, arena_copy(arena, bytes.data, bytes.len)};
-}
-
-static bool read_kernels(Database *db, Arena *arena, CacheEntry *entry) {
-    static const char sql[] = "SELECT key, checksum, binary FROM graph_kernels JOIN kernels "
-                              "ON key = kernel WHERE graph = ? ORDER BY position";
-    sqlite3_stmt *row = database_query(db, sql, "t", entry->key.hex);
-    for (size_t keys = entry->kernels = 0; database_row(row);) {
-        Key key = {0};
-        snprintf(key.hex, sizeof key.hex, "%s", database_text(row, 0));
-        Key checksum = entry_checksum(&key, database_bytes(row, 2), NULL, 0);
-        if (!matches(&checksum, row, 1))
-            return false;
-        APPEND(arena, entry->kernel_keys, keys, key);
-        APPEND(arena, entry->binaries, entry->kernels, keep(arena, database_bytes(row, 2)));
-    }
-    return true;
-}
-
-bool cache_find_graph(Cache *cache, Arena *arena, CacheEntry *entry) {
-    static const char sql[] = "SELECT checksum, artifact, compile_seconds FROM artifacts "
-                              "JOIN graphs USING (key) WHERE key = ?";
-    Database *db = &cache->reader;
-    database_rest(db); /* the arena may have failed in the middle of the last read */
-    sqlite3_stmt *row = database_query(db, sql, "t", entry->key.hex);
-    bool found = database_row(row), sound = found && read_kernels(db, arena, entry);
-    if (sound) {
-        entry->artifact = keep(arena, database_bytes(row, 1));
-        entry->compile_seconds = sqlite3_column_double(row, 2);
-        Key checksum =
-            entry_checksum(&entry->key, entry->artifact, entry->kernel_keys, entry->kernels);
-        sound = matches(&checksum, row, 0);
-    }
-    database_rest(db);
-    if (found && !sound) {
-        log_line(LOG_WARNING, "entry %s is damaged, and will be compiled again", entry->key.hex);
-        cache_count(cache, COUNTER_evictions, 1);
-    }
-    uv_mutex_lock(&cache->counting);
-    if (sound && cache->pending.hit_count < MAX_PENDING_HITS)
-        cache->pending.hits[cache->pending.hit_count++] = entry->key;
-    uv_mutex_unlock(&cache->counting);
-    return sound;
+    return written;
 }

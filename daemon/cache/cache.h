@@ -1,48 +1,77 @@
 /* The SQLite cache of graphs and, under them, kernels. Several daemons may share its file.
  *
- * Trouble with the cache never fails a request: what cannot be read is a miss, what cannot be
- * written is served uncached, and the log says so. */
+ * Trouble with the cache never fails a compile: what cannot be read is a miss, what cannot be
+ * written is served uncached, and a damaged or vanished file is made again. */
 #pragma once
 
+#include <sys/types.h>
+
+#include "common/settings.h"
 #include "common/text.h"
 #include "daemon/cache/counters.h"
-#include "daemon/cache/key.h"
+#include "daemon/cache/database.h"
+#include "daemon/cache/record.h"
 
 typedef struct Cache Cache;
 
 typedef struct {
-    Key key;
-    const char *target, *request;
-    size_t calls;
-    Bytes artifact;
-    size_t kernels;
-    Key *kernel_keys;
-    Bytes *binaries;
-    double compile_seconds;
-} CacheEntry;
+    uid_t user;
+    char job[MAX_JOB + 1];
+} Requester;
 
 /* NULL only if memory is short. */
-Cache *cache_open(const char *dir);
+Cache *cache_open(const char *dir, int64_t max_bytes);
 void cache_close(Cache *cache);
-const char *cache_path(const Cache *cache);
 
 /* For any thread. */
 
 /* The caller frees binary->data. */
 bool cache_find_kernel(Cache *cache, const Key *key, Bytes *binary);
-void cache_store_kernel(Cache *cache, const Key *key, const char *source, Bytes binary);
-/* Its kernels must have been stored. */
-void cache_store_graph(Cache *cache, const CacheEntry *entry);
-/* Counts and hits collect in memory until the next flush. */
+/* Stores it with its kernels, whole or not at all, and then makes the cache fit its cap. */
+bool cache_store(Cache *cache, const CacheEntry *entry, Error *error);
+
+/* Counts and uses collect in memory until the next flush. */
 void cache_count(Cache *cache, Counter counter, int64_t amount);
+/* Counts how a request ended: as one of hits, joined, misses and failures. `key` may be NULL. */
+void cache_note(Cache *cache, const Requester *requester, const Key *key, Counter outcome);
 void cache_flush(Cache *cache);
 
-/* For the loop's thread alone. They have a connection of their own, so a hit never waits for a
- * write. They may fail the arena. */
+bool cache_zero(Cache *cache, Error *error);
+bool cache_clear(Cache *cache, Error *error);
+bool cache_evict(Cache *cache, const Key *key, Error *error);
+/* Gives the space of what was evicted back to the disk. It waits for every view to end. */
+bool cache_shrink(Cache *cache);
 
-/* Fills in the artifact, the binaries and compile_seconds, and notes the hit. */
-bool cache_find_graph(Cache *cache, Arena *arena, CacheEntry *entry);
-void cache_stats(Cache *cache, Arena *arena, Gcd__Stats *stats);
-Gcd__Entries *cache_list(Cache *cache, Arena *arena);
-/* The request, plan and CUDA of the one entry whose key starts with `prefix`. */
-void cache_show(Cache *cache, Text *text, const char *prefix);
+/* Reading. Each of these has a connection of its own, so a hit never waits for a write or a report,
+ * and serves one thread at a time. */
+typedef enum { FOR_HITS, FOR_REPORTS, FOR_KERNELS, PURPOSES } Purpose;
+
+enum { EVERYONE = -1 };
+
+typedef struct {
+    Cache *cache;
+    Database *db;
+    Arena *arena; /* the functions that take a view may fail it */
+    int64_t user; /* whose entries and jobs it shows, or EVERYONE's */
+} CacheView;
+
+CacheView cache_view(Cache *cache, Purpose purpose, Arena *arena, int64_t user);
+/* Must follow, also if the arena has failed. */
+void cache_view_end(const CacheView *view);
+
+/* Whoever knows the key may have the entry. Fills in the artifact, the binaries and their keys, and
+ * compile_seconds. */
+bool cache_find_graph(const CacheView *view, CacheEntry *entry);
+/* Checks some of the entries that follow a key. With `exporting` it stops at a sound one, which it
+ * seals into the slice; without, it drops the damaged. */
+Gcd__Slice *cache_walk(const CacheView *view, const char *after, bool exporting);
+
+void cache_stats(const CacheView *view, Gcd__Stats *stats);
+void stats_add(Arena *arena, Gcd__Stats *stats, const char *name, int64_t value);
+Gcd__Entries *cache_list(const CacheView *view);
+/* The one key that starts with `prefix`. */
+Key cache_complete_key(const CacheView *view, const char *prefix);
+/* An entry's request, plan and CUDA. */
+void cache_show(const CacheView *view, Text *text, const Key *key);
+/* How an entry differs from the nearest other. Without a key, the one that `user` last missed. */
+void cache_explain(const CacheView *view, Text *text, const Key *key, uid_t user);

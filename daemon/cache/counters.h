@@ -10,7 +10,15 @@
     X(failures) /* requests that got an error */                                                   \
     X(kernels_compiled)                                                                            \
     X(kernels_reused)                                                                              \
-    X(evictions) /* entries dropped because they were damaged */                                   \
+    X(evictions) /* entries dropped, for whatever reason */                                        \
+    X(damaged)   /* entries that failed their checksum */                                          \
+    X(rebuilds)  /* damaged databases that were set aside */                                       \
+    X(uncached)  /* results that could not be stored */                                            \
+    X(refusals)  /* connections and requests past a limit */                                       \
+    X(remote_hits)                                                                                 \
+    X(remote_stores)                                                                               \
+    X(remote_rejected) /* entries with a wrong signature */                                        \
+    X(remote_errors)                                                                               \
     X(microseconds_saved)                                                                          \
     X(via_aot_requested)                                                                           \
     X(via_aot_gradients)                                                                           \

@@ -1,137 +1,156 @@
 #include "daemon/cache/database.h"
 
-#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 
-enum { SCHEMA_VERSION = 1, BUSY_MILLISECONDS = 5000 };
-
-/* docs/formats.md describes this. Large values are apart from `graphs`, whose rows change at each
- * hit. */
-static const char schema[] =
-    "CREATE TABLE IF NOT EXISTS graphs (key TEXT PRIMARY KEY, target TEXT NOT NULL,"
-    "  calls INTEGER NOT NULL, compile_seconds REAL NOT NULL, hits INTEGER NOT NULL,"
-    "  last_used INTEGER NOT NULL) WITHOUT ROWID;"
-    "CREATE TABLE IF NOT EXISTS artifacts (key TEXT PRIMARY KEY, checksum TEXT NOT NULL,"
-    "  artifact BLOB NOT NULL, request BLOB NOT NULL);"
-    "CREATE TABLE IF NOT EXISTS kernels (key TEXT PRIMARY KEY, checksum TEXT NOT NULL,"
-    "  binary BLOB NOT NULL, source BLOB NOT NULL);"
-    "CREATE TABLE IF NOT EXISTS graph_kernels (graph TEXT NOT NULL, position INTEGER NOT NULL,"
-    "  kernel TEXT NOT NULL, PRIMARY KEY (graph, position)) WITHOUT ROWID;"
-    "CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL)"
-    "  WITHOUT ROWID;"
-    "PRAGMA user_version = 1;";
-
-static bool execute(Database *database, const char *sql) {
-    return sqlite3_exec(database->db, sql, NULL, NULL, NULL) == SQLITE_OK;
+/* gcd's statements are right for its schema and break no constraint. So if SQLite says otherwise,
+ * the file is not what it should be. */
+static bool fail(Database *db, int result) {
+    int kind = result & 0xff;
+    bool damaged = kind == SQLITE_CORRUPT || kind == SQLITE_NOTADB || kind == SQLITE_ERROR ||
+                   kind == SQLITE_CONSTRAINT || result == SQLITE_IOERR_SHORT_READ;
+    int system = kind == SQLITE_IOERR || kind == SQLITE_CANTOPEN ? sqlite3_system_errno(db->db) : 0;
+    if (!db->error.code)
+        error_set(&db->error, damaged ? ERROR_INVALID : ERROR_SYSTEM, "%s%s%s",
+                  damaged ? sqlite3_errmsg(db->db) : sqlite3_errstr(result), system ? ": " : "",
+                  system ? strerror(system) : "");
+    return false;
 }
 
-/* SQLite does not wait for the lock that a change of journal mode needs. */
-static bool use_log(Database *database) {
-    for (int waited = 0; !execute(database, "PRAGMA journal_mode = WAL"); waited += 10) {
-        if (sqlite3_errcode(database->db) != SQLITE_BUSY || waited >= BUSY_MILLISECONDS)
-            return false;
-        uv_sleep(10);
+bool database_open(Database *db, const char *path, bool create, int patience) {
+    int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX | (create ? SQLITE_OPEN_CREATE : 0);
+    struct stat file;
+    *db = (Database){0};
+    int result = sqlite3_open_v2(path, &db->db, flags, NULL);
+    /* A read-only connection would keep later ones of this process from writing. */
+    if (result == SQLITE_OK && sqlite3_db_readonly(db->db, "main"))
+        result = SQLITE_READONLY;
+    if (result == SQLITE_OK && stat(path, &file) != 0)
+        result = SQLITE_CANTOPEN;
+    if (result != SQLITE_OK) {
+        fail(db, result);
+        database_close(db);
+        return false;
     }
-    return execute(database, "PRAGMA synchronous = NORMAL");
+    db->inode = file.st_ino;
+    sqlite3_extended_result_codes(db->db, true);
+    sqlite3_busy_timeout(db->db, patience);
+    return true;
 }
 
-static bool set_up(Database *database, Error *error) {
-    sqlite3_busy_timeout(database->db, BUSY_MILLISECONDS);
-    sqlite3_stmt *query = database_query(database, "PRAGMA user_version", "");
-    int version = database_row(query) ? sqlite3_column_int(query, 0) : -1;
-    if (version < 0)
-        return error_set(error, ERROR_SYSTEM, "%s", sqlite3_errmsg(database->db));
-    database_rest(database);
-    if (version > SCHEMA_VERSION)
-        return error_set(error, ERROR_UNSUPPORTED,
-                         "its schema is version %d, and this gcd knows %d", version,
-                         SCHEMA_VERSION);
-    /* Free pages can be given back to the disk only if the file is made that way. */
-    bool ready = (version || execute(database, "PRAGMA auto_vacuum = INCREMENTAL")) &&
-                 use_log(database) &&
-                 (version || (execute(database, "BEGIN IMMEDIATE") && execute(database, schema) &&
-                              execute(database, "COMMIT")));
-    return ready || error_set(error, ERROR_SYSTEM, "%s", sqlite3_errmsg(database->db));
-}
-
-bool database_open(Database *database, const char *path, Error *error) {
-    int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX;
-    bool open = sqlite3_open_v2(path, &database->db, flags, NULL) == SQLITE_OK
-                    ? set_up(database, error)
-                    : error_set(error, ERROR_SYSTEM, "%s", sqlite3_errmsg(database->db));
-    if (!open)
-        database_close(database);
-    return open;
-}
-
-void database_close(Database *database) {
+void database_close(Database *db) {
     for (size_t i = 0; i < MAX_STATEMENTS; i++)
-        sqlite3_finalize(database->prepared[i].statement);
-    sqlite3_close(database->db);
-    *database = (Database){0};
+        sqlite3_finalize(db->prepared[i].statement);
+    sqlite3_close(db->db);
+    *db = (Database){.error = db->error};
 }
 
-static sqlite3_stmt *prepare(Database *database, const char *sql) {
-    for (size_t i = 0; database->db && i < MAX_STATEMENTS; i++) {
-        sqlite3_stmt **statement = &database->prepared[i].statement;
-        if (!*statement && sqlite3_prepare_v2(database->db, sql, -1, statement, NULL) == SQLITE_OK)
-            database->prepared[i].sql = sql;
-        if (!*statement || database->prepared[i].sql == sql)
+bool database_is_current(const Database *db, const char *path) {
+    struct stat file;
+    return db->db && stat(path, &file) == 0 && file.st_ino == db->inode && file.st_size > 0;
+}
+
+static bool is_usable(Database *db) {
+    return !db->error.code && (db->db || fail(db, SQLITE_CANTOPEN));
+}
+
+static sqlite3_stmt *prepare(Database *db, const char *sql) {
+    for (size_t i = 0; i < MAX_STATEMENTS; i++) {
+        sqlite3_stmt **statement = &db->prepared[i].statement;
+        if (!*statement) {
+            int result = sqlite3_prepare_v2(db->db, sql, -1, statement, NULL);
+            db->prepared[i].sql = sql;
+            return result == SQLITE_OK || fail(db, result) ? *statement : NULL;
+        }
+        if (db->prepared[i].sql == sql)
             return *statement;
     }
+    fail(db, SQLITE_INTERNAL);
     return NULL;
 }
 
-sqlite3_stmt *database_query(Database *database, const char *sql, const char *types, ...) {
-    sqlite3_stmt *statement = prepare(database, sql);
+static sqlite3_stmt *bind(Database *db, const char *sql, const char *types, va_list args) {
+    sqlite3_stmt *statement = is_usable(db) ? prepare(db, sql) : NULL;
     if (!statement)
         return NULL;
     sqlite3_reset(statement);
-    va_list args;
-    va_start(args, types);
     int result = SQLITE_OK;
     for (int i = 1; types[i - 1] && result == SQLITE_OK; i++) {
         if (types[i - 1] == 't') {
             result = sqlite3_bind_text(statement, i, va_arg(args, const char *), -1, SQLITE_STATIC);
         } else if (types[i - 1] == 'b') {
             Bytes bytes = va_arg(args, Bytes);
-            result = sqlite3_bind_blob64(statement, i, bytes.data, bytes.len, SQLITE_STATIC);
+            result = sqlite3_bind_blob64(statement, i, bytes.len ? bytes.data : (uint8_t *)"",
+                                         bytes.len, SQLITE_STATIC);
         } else if (types[i - 1] == 'i') {
             result = sqlite3_bind_int64(statement, i, va_arg(args, int64_t));
         } else {
             result = sqlite3_bind_double(statement, i, va_arg(args, double));
         }
     }
+    return result == SQLITE_OK || fail(db, result) ? statement : NULL;
+}
+
+sqlite3_stmt *database_query(Database *db, const char *sql, const char *types, ...) {
+    va_list args;
+    va_start(args, types);
+    sqlite3_stmt *statement = bind(db, sql, types, args);
     va_end(args);
-    return result == SQLITE_OK ? statement : NULL;
+    return statement;
 }
 
-bool database_row(sqlite3_stmt *statement) {
-    return statement && sqlite3_step(statement) == SQLITE_ROW;
+bool database_row(Database *db, sqlite3_stmt *statement) {
+    if (!statement || db->error.code)
+        return false;
+    int result = sqlite3_step(statement);
+    return result == SQLITE_ROW || (result != SQLITE_DONE && fail(db, result));
 }
 
-bool database_run(sqlite3_stmt *statement) {
-    return statement && sqlite3_step(statement) == SQLITE_DONE;
+bool database_run(Database *db, const char *sql, const char *types, ...) {
+    va_list args;
+    va_start(args, types);
+    sqlite3_stmt *statement = bind(db, sql, types, args);
+    va_end(args);
+    while (database_row(db, statement))
+        continue;
+    return !db->error.code;
 }
 
-void database_rest(Database *database) {
-    for (size_t i = 0; i < MAX_STATEMENTS; i++)
-        sqlite3_reset(database->prepared[i].statement);
+int64_t database_number(Database *db, const char *sql, const char *types, ...) {
+    va_list args;
+    va_start(args, types);
+    sqlite3_stmt *statement = bind(db, sql, types, args);
+    va_end(args);
+    int64_t number = database_row(db, statement) ? sqlite3_column_int64(statement, 0) : 0;
+    sqlite3_reset(statement);
+    return number;
 }
 
-Bytes database_bytes(sqlite3_stmt *statement, int column) {
-    uint8_t *data = (uint8_t *)sqlite3_column_blob(statement, column);
-    return (Bytes){data ? (size_t)sqlite3_column_bytes(statement, column) : 0,
-                   data ? data : (uint8_t *)""};
+bool database_execute(Database *db, const char *sql) {
+    if (!is_usable(db))
+        return false;
+    int result = sqlite3_exec(db->db, sql, NULL, NULL, NULL);
+    return result == SQLITE_OK || fail(db, result);
 }
 
-const char *database_text(sqlite3_stmt *statement, int column) {
-    const char *text = (const char *)sqlite3_column_text(statement, column);
-    return text ? text : "";
+void database_rest(Database *db) {
+    for (size_t i = 0; i < MAX_STATEMENTS && db->prepared[i].statement; i++)
+        sqlite3_reset(db->prepared[i].statement);
+    db->error.code = ERROR_NONE;
 }
 
-Key entry_checksum(const Key *key, Bytes contents, const Key *kernels, size_t count) {
-    const Bytes parts[] = {{sizeof *key, (uint8_t *)key},
-                           contents,
-                           {count * sizeof *kernels, (uint8_t *)(count ? kernels : key)}};
-    return key_of_bytes(parts, COUNT_OF(parts));
+/* A value that is missing for want of memory must not pass for a damaged one. */
+static const void *present(Database *db, const void *value) {
+    if (!value && sqlite3_errcode(db->db) == SQLITE_NOMEM)
+        fail(db, SQLITE_NOMEM);
+    return value ? value : "";
+}
+
+Bytes database_bytes(Database *db, sqlite3_stmt *statement, int column) {
+    const void *data = sqlite3_column_blob(statement, column), *safe = present(db, data);
+    return (Bytes){data ? (size_t)sqlite3_column_bytes(statement, column) : 0, (uint8_t *)safe};
+}
+
+const char *database_text(Database *db, sqlite3_stmt *statement, int column) {
+    return present(db, sqlite3_column_text(statement, column));
 }

@@ -1,53 +1,48 @@
-/* What the files of the cache share: connections, statements and the schema. */
+/* One connection to the cache's file, for one thread at a time. It prepares each statement once,
+ * and knows it again by its text's address.
+ *
+ * A failure is remembered, and nothing more runs until database_rest(). So a sequence of
+ * statements needs only one check, at its end. */
 #pragma once
 
 #include <sqlite3.h>
-#include <uv.h>
+#include <sys/types.h>
 
-#include "daemon/cache/cache.h"
+#include "common/wire.h"
 
-enum { MAX_STATEMENTS = 24, MAX_PENDING_HITS = 1024 };
+enum { MAX_STATEMENTS = 40 };
 
-/* One thread at a time. It prepares each statement once, and knows it again by its text's address.
- */
 typedef struct {
-    sqlite3 *db; /* NULL if the file could not be opened */
+    sqlite3 *db; /* NULL if the file is not open */
+    ino_t inode;
+    Error error; /* ERROR_INVALID says that the file is damaged */
     struct {
         const char *sql;
         sqlite3_stmt *statement;
     } prepared[MAX_STATEMENTS];
 } Database;
 
-typedef struct {
-    int64_t counts[COUNTER_COUNT];
-    Key hits[MAX_PENDING_HITS];
-    size_t hit_count;
-} Pending;
-
-struct Cache {
-    char *path;
-    Database reader, writer;
-    uv_mutex_t writing; /* over `writer` and `warned` */
-    bool warned;
-    uv_mutex_t counting; /* over `pending` */
-    Pending pending;
-};
-
-/* Creates the schema in a new file, and refuses one from a later release without changing it. */
-bool database_open(Database *database, const char *path, Error *error);
-void database_close(Database *database);
+/* `patience` is the milliseconds that it waits for another connection's lock. */
+bool database_open(Database *db, const char *path, bool create, int patience);
+/* Keeps the error. */
+void database_close(Database *db);
+/* Whether it is open, on the file that has this name now. */
+bool database_is_current(const Database *db, const char *path);
 
 /* Binds one argument for each letter of `types`: t text, b Bytes, i int64_t, r double. They must
- * outlive the statement's use. NULL on failure, which the functions below pass on. */
-sqlite3_stmt *database_query(Database *database, const char *sql, const char *types, ...);
-bool database_row(sqlite3_stmt *statement);
-/* Steps a statement to its end. */
-bool database_run(sqlite3_stmt *statement);
-/* Resets every statement, which ends the read that one of them may have left open. */
-void database_rest(Database *database);
-/* Valid until the statement's next step. */
-Bytes database_bytes(sqlite3_stmt *statement, int column);
-const char *database_text(sqlite3_stmt *statement, int column);
+ * outlive the statement's use. NULL on failure, which database_row() passes on. */
+sqlite3_stmt *database_query(Database *db, const char *sql, const char *types, ...);
+bool database_row(Database *db, sqlite3_stmt *statement);
+/* As database_query(), and steps the statement to its end. */
+bool database_run(Database *db, const char *sql, const char *types, ...);
+/* As database_query(), and gives the first value of its result, or 0. */
+int64_t database_number(Database *db, const char *sql, const char *types, ...);
+/* Any number of statements, which are not kept. */
+bool database_execute(Database *db, const char *sql);
+/* Resets every statement, which ends the read that one may have left open, and forgets the error.
+ */
+void database_rest(Database *db);
 
-/* Ties an entry's contents to its key. */
-Key entry_checksum(const Key *key, Bytes contents, const Key *kernels, size_t count);
+/* Valid until the statement's next step. */
+Bytes database_bytes(Database *db, sqlite3_stmt *statement, int column);
+const char *database_text(Database *db, sqlite3_stmt *statement, int column);

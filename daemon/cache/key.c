@@ -54,6 +54,18 @@ Key key_of_kernel(const char *unit, const char *target, const char *toolchain) {
     return key_of_strings(target, toolchain, unit);
 }
 
+bool key_is_prefix(const char *text) {
+    return *text && !text[strspn(text, "0123456789abcdef")];
+}
+
+bool key_parse(Key *key, const char *text) {
+    bool whole = key_is_prefix(text) && strlen(text) == sizeof key->hex - 1;
+    *key = (Key){0};
+    if (whole)
+        memcpy(key->hex, text, sizeof key->hex);
+    return whole;
+}
+
 bool key_equal(const Key *a, const Key *b) {
     return !strcmp(a->hex, b->hex);
 }

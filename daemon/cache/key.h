@@ -15,4 +15,8 @@ Key key_of_bytes(const Bytes *parts, size_t count);
 char *key_request_text(Arena *arena, const Graph *graph, const Options *options);
 Key key_of_graph(const char *request_text, const char *toolchain);
 Key key_of_kernel(const char *unit, const char *target, const char *toolchain);
+/* False if the text is not a whole key. */
+bool key_parse(Key *key, const char *text);
+/* Whether it is some hexadecimal digits. */
+bool key_is_prefix(const char *text);
 bool key_equal(const Key *a, const Key *b);

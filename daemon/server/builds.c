@@ -1,6 +1,6 @@
-/* A miss, from request to reply: one task makes the plan, one for each kernel finds or compiles it,
- * and a last one stores the entry. Whoever needs a graph or a kernel that is in flight waits for
- * it.
+/* A miss, from request to reply. The fleet is asked for the entry. Failing that, one task makes the
+ * plan, and one for each kernel finds or compiles it. A last one stores the entry, so a client that
+ * has its reply can count on a hit. Whoever needs a graph that is in flight waits for it.
  *
  * The first requester's connection holds the graph. It stays open until it is answered, even if the
  * client has died, so nobody's compile depends on another's life. */
@@ -9,28 +9,10 @@
 
 #include "common/log.h"
 #include "daemon/compiler/compiler.h"
-#include "daemon/server/server.h"
+#include "daemon/server/kernels.h"
+#include "daemon/server/quarantine.h"
 
-/* One build's need for one kernel. */
-typedef struct Need {
-    Build *build;
-    const char *source, *unit;
-    KernelBuild *kernel;
-    struct Need *next_waiter;
-} Need;
-
-struct KernelBuild {
-    Task task;
-    KernelBuild *next;
-    Server *server;
-    const Target *target;
-    Key key;
-    const Need *first;
-    Need *waiters;
-    int users;
-    Bytes binary;
-    Error error;
-};
+enum { MAX_KERNEL_BYTES = 4 << 20 }; /* of source; NVRTC would take minutes over far less */
 
 struct Build {
     Task task;
@@ -39,218 +21,214 @@ struct Build {
     Connection *requester, *joiners;
     const Gcd__Compile *compile;
     const Target *target;
+    Key key;
+    Lane lane;
+    Claim *claim;
+    bool is_fetched;
     Arena arena;
     CacheEntry entry;
+    Bytes sealed;                 /* for the fleet */
     Need *needs, **longest_first; /* the last kernel to start should not be the one to wait for */
-    size_t unfinished;
-    char *dump;
+    size_t need_count, unfinished;
     double started;
-    Error error;
+    Error error, uncached;
 };
 
-static void answer(Build *b, Connection *c, Gcd__Compiled__Source source) {
+/* Answering */
+
+static void answer(const Build *b, Connection *c, const Error *error) {
     Cache *cache = b->server->cache;
-    if (b->error.code) {
-        cache_count(cache, COUNTER_failures, 1);
-        connection_fail(c, &b->error);
-    } else {
-        cache_count(cache, c == b->requester ? COUNTER_misses : COUNTER_joined, 1);
-        request_reply_compiled(c, &b->entry, source);
+    if (error->code) {
+        cache_note(cache, &c->requester, NULL, COUNTER_failures);
+        connection_fail(c, error);
+        return;
     }
+    bool joined = c != b->requester;
+    cache_note(cache, &c->requester, &b->key,
+               joined          ? COUNTER_joined
+               : b->is_fetched ? COUNTER_hits
+                               : COUNTER_misses);
+    request_reply_compiled(c, &b->entry,
+                           joined          ? GCD__COMPILED__SOURCE__JOINED
+                           : b->is_fetched ? GCD__COMPILED__SOURCE__HIT
+                                           : GCD__COMPILED__SOURCE__MISS,
+                           b->uncached.message);
 }
 
-static void conclude(Task *task) {
-    Build *b = CONTAINER_OF(task, Build, task), **link = &b->server->builds;
+static void answer_all(Build *b, const Error *error) {
+    Build **link = &b->server->builds;
     while (*link != b)
         link = &(*link)->next;
     *link = b->next;
-    if (!b->error.code)
-        log_line(LOG_INFO, "compiled %s in %.3f s", b->entry.key.hex, b->entry.compile_seconds);
     for (Connection *c = b->joiners; c; c = c->next_waiter)
-        answer(b, c, GCD__COMPILED__SOURCE__JOINED);
-    answer(b, b->requester, GCD__COMPILED__SOURCE__MISS);
-    for (size_t i = 0; i < b->entry.kernels; i++) {
-        KernelBuild *kernel = b->needs[i].kernel;
-        if (kernel && --kernel->users == 0) {
-            free(kernel->binary.data);
-            free(kernel);
-        }
-    }
+        answer(b, c, error);
+    answer(b, b->requester, error);
+}
+
+static void conclude(Task *task) {
+    Build *b = CONTAINER_OF(task, Build, task);
+    if (!b->error.code)
+        log_line(LOG_INFO, "%s %s, which takes %.3f s", b->is_fetched ? "fetched" : "compiled",
+                 b->key.hex, b->entry.compile_seconds);
+    answer_all(b, &b->error);
+    for (size_t i = 0; i < b->need_count; i++)
+        kernel_release(&b->needs[i]);
+    fleet_settle(b->claim, &b->arena, b->sealed);
     arena_free(&b->arena);
     free(b);
 }
 
+/* Storing */
+
+static void seal(void *context) {
+    Build *b = context;
+    b->sealed = fleet_seal(b->server->fleet, &b->arena, &b->entry);
+}
+
 static void store(Task *task) {
     Build *b = CONTAINER_OF(task, Build, task);
-    b->entry.compile_seconds = log_clock() - b->started;
-    if (!b->error.code)
-        cache_store_graph(b->server->cache, &b->entry);
+    Error ignored;
+    if (b->error.code)
+        return;
+    if (!cache_store(b->server->cache, &b->entry, &b->uncached))
+        cache_count(b->server->cache, COUNTER_uncached, 1);
+    if (b->claim && !b->is_fetched)
+        arena_try(&b->arena, seal, b, &ignored);
 }
 
 static void finish_part(Build *b) {
     if (--b->unfinished)
         return;
+    if (!b->is_fetched)
+        b->entry.compile_seconds = log_clock() - b->started;
     b->task = (Task){store, conclude};
-    workers_submit(b->server->workers, &b->task, true);
+    workers_submit(b->server->pools[SCRIBE], &b->task, NULL);
 }
 
-/* Kernels */
+/* Compiling */
 
-static void make_kernel(Task *task) {
-    KernelBuild *k = CONTAINER_OF(task, KernelBuild, task);
-    Cache *cache = k->server->cache;
-    if (cache_find_kernel(cache, &k->key, &k->binary)) {
-        cache_count(cache, COUNTER_kernels_reused, 1);
-    } else if (toolchain_build(k->server->toolchain, k->target, k->first->unit, &k->binary,
-                               &k->error)) {
-        cache_count(cache, COUNTER_kernels_compiled, 1);
-        cache_store_kernel(cache, &k->key, k->first->source, k->binary);
+static void take_kernel(Need *need, Bytes binary, const Error *error) {
+    Build *b = need->build;
+    b->entry.binaries[need - b->needs] = binary;
+    if (error) {
+        b->error = *error;
+        error_wrap(&b->error, "kernel %td", need - b->needs);
     }
+    finish_part(b);
 }
 
-static void deliver_kernel(Task *task) {
-    KernelBuild *k = CONTAINER_OF(task, KernelBuild, task), **link = &k->server->kernels;
-    while (*link != k)
-        link = &(*link)->next;
-    *link = k->next;
-    for (Need *need = k->waiters; need; need = need->next_waiter) {
-        Build *b = need->build;
-        b->entry.binaries[need - b->needs] = k->binary;
-        if (k->error.code) {
-            b->error = k->error;
-            error_wrap(&b->error, "kernel %td", need - b->needs);
-        }
-        finish_part(b);
-    }
-}
-
-static void request_kernel(Build *b, Need *need) {
-    Server *server = b->server;
-    size_t position = (size_t)(need - b->needs);
-    KernelBuild *k = server->kernels;
-    while (k && !key_equal(&k->key, &b->entry.kernel_keys[position]))
-        k = k->next;
-    if (k) {
-        cache_count(server->cache, COUNTER_kernels_reused, 1);
-    } else if ((k = malloc(sizeof *k))) {
-        *k = (KernelBuild){{make_kernel, deliver_kernel},
-                           server->kernels,
-                           server,
-                           b->target,
-                           b->entry.kernel_keys[position],
-                           need};
-        server->kernels = k;
-        workers_submit(server->workers, &k->task, false);
-    } else {
-        error_set(&b->error, ERROR_MEMORY, "out of memory");
-        return;
-    }
-    need->kernel = k;
-    need->next_waiter = k->waiters;
-    k->waiters = need;
-    k->users++;
-    b->unfinished++;
+/* A client with many requests in the queue moves that much more slowly with each. */
+static Lane *lane_of(Build *b) {
+    b->lane.stride = (uint64_t)connection_rivals(b->requester);
+    return &b->lane;
 }
 
 static void request_kernels(Task *task) {
     Build *b = CONTAINER_OF(task, Build, task);
-    b->unfinished = 1;
-    for (size_t i = 0; i < b->entry.kernels && !b->error.code; i++)
-        request_kernel(b, b->longest_first[i]);
+    Lane *lane = lane_of(b);
+    for (size_t i = 0; i < b->need_count && !b->error.code; i++) {
+        b->unfinished++;
+        kernel_request(b->server, b->target, lane, b->longest_first[i]);
+    }
     finish_part(b);
 }
 
-/* Graphs */
-
 static int by_length(const void *a, const void *b) {
-    size_t first = strlen((*(Need *const *)a)->source),
-           second = strlen((*(Need *const *)b)->source);
+    size_t first = strlen((*(Need *const *)a)->unit), second = strlen((*(Need *const *)b)->unit);
     return (first < second) - (first > second);
 }
 
 static void plan(void *context) {
     Build *b = context;
     Arena *arena = &b->arena;
+    quarantine_check(arena, &b->key);
     Compilation result = compile(arena, b->compile->graph, b->compile->options, NULL);
     size_t count = result.artifact->n_kernels;
     const char *toolchain = toolchain_identity(b->server->toolchain, b->target);
     b->entry.artifact = wire_pack(arena, &result.artifact->base);
+    b->entry.sources = result.sources;
     b->entry.kernel_keys = NEW_ARRAY(arena, Key, count);
     b->entry.binaries = NEW_ARRAY(arena, Bytes, count);
     b->needs = NEW_ARRAY(arena, Need, count);
     b->longest_first = NEW_ARRAY(arena, Need *, count);
     for (size_t i = 0; i < count; i++) {
+        if (strlen(result.sources[i]) > MAX_KERNEL_BYTES)
+            arena_fail(arena, ERROR_UNSUPPORTED, "kernel %zu passes the limit of %d MiB of source",
+                       i, MAX_KERNEL_BYTES >> 20);
+        const char *unit = toolchain_unit(arena, b->target, result.sources[i]);
+        b->entry.kernel_keys[i] = key_of_kernel(unit, b->target->name, toolchain);
+        quarantine_check(arena, &b->entry.kernel_keys[i]);
+        b->needs[i] = (Need){b->entry.kernel_keys[i], unit, take_kernel, b};
         b->longest_first[i] = &b->needs[i];
-        b->needs[i] =
-            (Need){b, result.sources[i], toolchain_unit(arena, b->target, result.sources[i])};
-        b->entry.kernel_keys[i] = key_of_kernel(b->needs[i].unit, b->target->name, toolchain);
     }
     qsort(b->longest_first, count, sizeof(Need *), by_length);
-    b->entry.kernels = count;
+    b->need_count = b->entry.kernels = count;
 }
 
 static void run_plan(Task *task) {
     Build *b = CONTAINER_OF(task, Build, task);
     b->started = log_clock();
+    quarantine_suspect(&b->key);
     arena_try(&b->arena, plan, b, &b->error);
+    quarantine_suspect(NULL);
 }
 
-static Build *new_build(Connection *c, const Gcd__Compile *compile, Task task) {
+/* The build, and the graph in its requester's arena, are left to the thread. */
+static void give_up(Task *task) {
+    Build *b = CONTAINER_OF(task, Build, task);
+    Error error;
+    quarantine_overdue(&b->key, server_setting(b->server, SETTING_DEADLINE), &error);
+    b->requester->arena = (Arena){0};
+    answer_all(b, &error);
+    fleet_settle(b->claim, &(Arena){0}, (Bytes){0});
+}
+
+/* Starting */
+
+static void take_from_fleet(void *context, const CacheEntry *found) {
+    Build *b = context;
+    b->is_fetched = found;
+    if (found) {
+        b->entry = *found;
+        cache_count(b->server->cache, COUNTER_remote_hits, 1);
+        cache_count(b->server->cache, COUNTER_microseconds_saved,
+                    (int64_t)(found->compile_seconds * 1e6));
+        finish_part(b);
+    } else {
+        b->task = (Task){run_plan, request_kernels, give_up};
+        workers_submit(b->server->pools[COMPILERS], &b->task, lane_of(b));
+    }
+}
+
+void build_start(Connection *c) {
+    Server *server = c->server;
+    const Inquiry *inquiry = &c->inquiry;
+    const Gcd__Compile *compile = inquiry->request->compile;
+    connection_queue(c);
     Build *b = malloc(sizeof *b);
     if (!b)
         arena_fail(&c->arena, ERROR_MEMORY, "out of memory");
-    *b = (Build){task, .server = c->server, .requester = c, .compile = compile};
-    b->target = target_named(compile->options->target, &b->error);
-    return b;
+    *b = (Build){.next = server->builds,
+                 .server = server,
+                 .requester = c,
+                 .compile = compile,
+                 .target = inquiry->target,
+                 .key = c->key,
+                 .entry = {c->key, inquiry->target->name, inquiry->text, compile->graph->n_calls},
+                 .unfinished = 1};
+    server->builds = b;
+    if (!(b->claim = fleet_ask(server->fleet, &b->key, take_from_fleet, b)))
+        take_from_fleet(b, NULL);
 }
 
-void build_start(Connection *c, const Gcd__Compile *compile, const CacheEntry *entry) {
-    Build *b = new_build(c, compile, (Task){run_plan, request_kernels});
-    b->entry = (CacheEntry){entry->key, entry->target, entry->request, entry->calls};
-    b->next = c->server->builds;
-    c->server->builds = b;
-    workers_submit(c->server->workers, &b->task, false);
-}
-
-bool build_join(Connection *c, const Key *key) {
+bool build_join(Connection *c) {
     Build *b = c->server->builds;
-    while (b && !key_equal(&b->entry.key, key))
+    while (b && !key_equal(&b->key, &c->key))
         b = b->next;
     if (b) {
+        connection_queue(c);
         c->next_waiter = b->joiners;
         b->joiners = c;
     }
     return b;
-}
-
-/* Dumps */
-
-static void write_dump(void *context) {
-    Build *b = context;
-    Text text = text_new(&b->arena);
-    compile(&b->arena, b->compile->graph, b->compile->options, &text);
-    b->dump = text.data;
-}
-
-static void run_dump(Task *task) {
-    Build *b = CONTAINER_OF(task, Build, task);
-    arena_try(&b->arena, write_dump, b, &b->error);
-}
-
-static void send_dump(Task *task) {
-    Build *b = CONTAINER_OF(task, Build, task);
-    Reply reply = GCD__REPLY__INIT;
-    reply.kind_case = GCD__REPLY__KIND_TEXT;
-    reply.text = b->dump;
-    if (b->dump)
-        connection_reply(b->requester, &reply);
-    else
-        connection_fail(b->requester, &b->error);
-    arena_free(&b->arena);
-    free(b);
-}
-
-void build_dump(Connection *c, const Gcd__Compile *compile) {
-    workers_submit(c->server->workers, &new_build(c, compile, (Task){run_dump, send_dump})->task,
-                   false);
 }

@@ -1,12 +1,21 @@
-/* Frames in and out. Nothing is read from a client between its request and the end of the reply,
- * so one that stalls or floods holds one frame's memory and nobody's time. */
+/* Frames in and out, and the limits on who may hold what. Nothing is read from a client between its
+ * request and the end of the reply, so one that stalls or floods holds one frame's memory and
+ * nobody's time. It loses even that once somebody else needs the room. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/log.h"
+#include "common/peers.h"
 #include "daemon/server/server.h"
 
-enum { FIRST_CAPACITY = 256 << 10 };
+enum { FIRST_CAPACITY = 256 << 10, FREE_BYTES = 1 << 20 /* that anybody may hold */ };
+static const double STALL_SECONDS = 2;
+
+static void enter(Connection *c, Stage stage) {
+    c->server->queued += (stage == QUEUED) - (c->stage == QUEUED);
+    c->stage = stage;
+    c->since = log_clock();
+}
 
 static void release(uv_handle_t *pipe) {
     Connection *c = pipe->data, **link = &c->server->connections;
@@ -18,10 +27,92 @@ static void release(uv_handle_t *pipe) {
     free(c);
 }
 
-void connection_close(Connection *c) {
-    if (!uv_is_closing((uv_handle_t *)&c->pipe))
-        uv_close((uv_handle_t *)&c->pipe, release);
+static bool is_closing(const Connection *c) {
+    return uv_is_closing((const uv_handle_t *)&c->pipe);
 }
+
+static void let_go(Connection *c) {
+    c->server->held_bytes -= c->held_bytes;
+    c->held_bytes = 0;
+}
+
+void connection_close(Connection *c) {
+    if (is_closing(c))
+        return;
+    let_go(c);
+    c->server->connection_count--;
+    uv_close((uv_handle_t *)&c->pipe, release);
+}
+
+/* Limits */
+
+/* Closes the connection that has kept the daemon waiting longest, of those that hold this much. */
+static bool drop_stalled(const Connection *newcomer, size_t least_bytes) {
+    Connection *stalled = NULL;
+    double since = log_clock() - STALL_SECONDS;
+    for (Connection *c = newcomer->server->connections; c; c = c->next) {
+        if (c != newcomer && (c->stage == READING || c->stage == WRITING) && !is_closing(c) &&
+            c->held_bytes >= least_bytes && c->since < since) {
+            stalled = c;
+            since = c->since;
+        }
+    }
+    if (stalled) {
+        log_line(LOG_INFO, "hanging up on process %d, which has stalled", stalled->process);
+        connection_close(stalled);
+    }
+    return stalled;
+}
+
+static bool refuse(const Connection *c, Error *error, const char *what, size_t limit) {
+    cache_count(c->server->cache, COUNTER_refusals, 1);
+    return error_set(error, ERROR_DAEMON, "the daemon is at its limit of %zu %s", limit, what);
+}
+
+static bool hold(Connection *c, size_t bytes, Error *error) {
+    let_go(c);
+    if (bytes <= FREE_BYTES)
+        return true;
+    while (c->server->held_bytes + bytes > MAX_HELD_BYTES)
+        if (!drop_stalled(c, 1))
+            return refuse(c, error, "GiB for requests and replies", MAX_HELD_BYTES >> 30);
+    c->server->held_bytes += c->held_bytes = bytes;
+    return true;
+}
+
+static void forget_frame(Connection *c) {
+    free(c->frame.data);
+    c->frame = (Bytes){0};
+    c->received = c->capacity = 0;
+}
+
+bool connection_hold_request(Connection *c, Error *error) {
+    forget_frame(c);
+    return hold(c, c->arena.reserved, error);
+}
+
+int connection_rivals(const Connection *c) {
+    int count = 0;
+    for (const Connection *other = c->server->connections; other; other = other->next)
+        count += other->stage == QUEUED && other->requester.user == c->requester.user &&
+                 (c->server->config.is_shared || other->process == c->process);
+    return count;
+}
+
+void connection_queue(Connection *c) {
+    Error error;
+    if (c->server->queued >= MAX_QUEUED)
+        refuse(c, &error, "requests that wait for a compile", MAX_QUEUED);
+    else if (connection_rivals(c) >= MAX_QUEUED_BY_CLIENT)
+        refuse(c, &error, "waiting requests from one client", MAX_QUEUED_BY_CLIENT);
+    else {
+        enter(c, QUEUED);
+        return;
+    }
+    arena_raise(&c->arena, &error);
+}
+
+/* Reading */
 
 /* Offers exactly the rest of the header or the frame. The buffer grows with what has arrived, not
  * with what the header promises. */
@@ -41,69 +132,95 @@ static void offer(uv_handle_t *pipe, size_t suggested, uv_buf_t *buffer) {
         c->frame.data = larger ? larger : c->frame.data;
         c->capacity = larger ? wanted : have;
     }
-    *buffer = uv_buf_init((char *)c->frame.data + have, (unsigned)(c->capacity - have));
+    *buffer = uv_buf_init(c->frame.data ? (char *)c->frame.data + have : NULL,
+                          (unsigned)(c->capacity - have));
 }
 
-static void take_request(Connection *c) {
-    uv_read_stop((uv_stream_t *)&c->pipe);
-    c->answering = true;
-    if (c->frame.len > MAX_FRAME) {
-        Error error;
-        error_set(&error, ERROR_INVALID, "a frame of %zu bytes passes the limit of %d",
-                  c->frame.len, MAX_FRAME);
-        c->doomed = true;
-        connection_fail(c, &error);
-    } else {
-        request_handle(c, c->frame);
-    }
+static bool admit_frame(Connection *c, Error *error) {
+    c->frame.len = wire_frame_length(c->header);
+    c->since = log_clock();
+    if (c->frame.len > MAX_FRAME)
+        return error_set(error, ERROR_INVALID, "a frame of %zu bytes passes the limit of %d",
+                         c->frame.len, MAX_FRAME);
+    return hold(c, c->frame.len, error);
 }
 
 static void on_read(uv_stream_t *pipe, ssize_t count, const uv_buf_t *buffer) {
     Connection *c = pipe->data;
+    Error error;
     (void)buffer;
     if (count < 0) {
         connection_close(c);
         return;
     }
     c->received += (size_t)count;
-    if (c->received < FRAME_HEADER)
-        return;
-    c->frame.len = wire_frame_length(c->header);
-    if (c->frame.len > MAX_FRAME || c->received == FRAME_HEADER + c->frame.len)
-        take_request(c);
+    if (count && c->received == FRAME_HEADER && !admit_frame(c, &error)) {
+        uv_read_stop(pipe);
+        c->doomed = true;
+        connection_fail(c, &error);
+    } else if (c->received == FRAME_HEADER + c->frame.len) {
+        uv_read_stop(pipe);
+        enter(c, ANSWERING);
+        request_handle(c);
+    }
 }
 
 static void await_request(Connection *c) {
     arena_free(&c->arena);
-    free(c->frame.data);
-    c->frame = (Bytes){0};
-    c->received = c->capacity = 0;
-    c->answering = false;
+    forget_frame(c);
+    let_go(c);
+    enter(c, READING);
     if (uv_read_start((uv_stream_t *)&c->pipe, offer, on_read) != 0)
         connection_close(c);
 }
 
+/* The socket's permissions should have kept a stranger out, but they are not relied on. */
+static bool admit_client(Connection *c, Error *error) {
+    const Server *server = c->server;
+    struct ucred peer;
+    int socket;
+    if (uv_fileno((uv_handle_t *)&c->pipe, &socket) != 0 || !peer_credentials(socket, &peer))
+        return error_set(error, ERROR_DAEMON, "the daemon cannot tell who has connected");
+    c->requester.user = peer.uid;
+    c->process = peer.pid;
+    if (!peer_is_trusted(peer.uid) &&
+        !(server->config.is_shared && peer_is_in_group(socket, server->config.group)))
+        return error_set(error, ERROR_DAEMON, "the daemon does not serve user %u: %s", peer.uid,
+                         server->config.is_shared ? "it is for the members of its GCD_GROUP"
+                                                  : "it is private");
+    return server->connection_count <= server->max_connections || drop_stalled(c, 0) ||
+           refuse(c, error, "connections", (size_t)server->max_connections);
+}
+
 void connection_accept(Server *server) {
     Connection *c = calloc(1, sizeof *c);
-    if (!c) { /* libuv would never call again for a client that is left waiting */
-        log_line(LOG_ERROR, "out of memory");
-        server_stop(server);
+    Error error;
+    server->accept_due = !c; /* libuv does not call again while a client is left waiting */
+    if (!c)
         return;
-    }
-    *c = (Connection){server, server->connections};
+    c->server = server;
+    c->next = server->connections;
     server->connections = c;
+    server->connection_count++;
     uv_pipe_init(&server->loop, &c->pipe, false);
     c->pipe.data = c;
-    if (uv_accept((uv_stream_t *)&server->listener, (uv_stream_t *)&c->pipe) == 0)
-        await_request(c);
-    else
+    if (uv_accept((uv_stream_t *)&server->listener, (uv_stream_t *)&c->pipe) != 0) {
         connection_close(c);
+    } else if (admit_client(c, &error)) {
+        await_request(c);
+    } else {
+        c->doomed = true;
+        connection_fail(c, &error); /* an empty socket takes it at once */
+        connection_close(c);
+    }
 }
+
+/* Writing */
 
 static void on_written(uv_write_t *write, int status) {
     Connection *c = CONTAINER_OF(write, Connection, write);
     server_note_activity(c->server);
-    if (status != 0 || c->doomed)
+    if (status != 0 || c->doomed || is_closing(c))
         connection_close(c);
     else
         await_request(c);
@@ -117,7 +234,10 @@ typedef struct {
 static void send_frame(void *context) {
     const Sending *sending = context;
     Connection *c = sending->connection;
+    Error error;
     Bytes frame = wire_frame(&c->arena, &sending->reply->base);
+    if (!hold(c, c->arena.reserved, &error))
+        arena_raise(&c->arena, &error);
     uv_buf_t buffer = uv_buf_init((char *)frame.data, (unsigned)frame.len);
     if (uv_write(&c->write, (uv_stream_t *)&c->pipe, &buffer, 1, on_written) != 0)
         connection_close(c);
@@ -126,6 +246,7 @@ static void send_frame(void *context) {
 void connection_reply(Connection *c, const Reply *reply) {
     Error error;
     server_note_activity(c->server);
+    enter(c, WRITING);
     if (arena_try(&c->arena, send_frame, &(Sending){c, reply}, &error))
         return;
     if (reply->kind_case == GCD__REPLY__KIND_FAILURE)
@@ -145,6 +266,8 @@ void connection_fail(Connection *c, const Error *error) {
     }
     reply.kind_case = GCD__REPLY__KIND_FAILURE;
     reply.failure = &failure;
-    log_line(LOG_INFO, "refused a request: %s", error->message);
+    log_line(LOG_INFO, "refused a request of user %u: %s", c->requester.user, error->message);
+    arena_free(&c->arena);
+    forget_frame(c);
     connection_reply(c, &reply);
 }

@@ -1,50 +1,47 @@
-/* One function for each kind of request. Each answers the connection or hands it to a build, and
- * may fail its arena up to that moment. */
+/* The way of a request: it is read, and then answered here or handed on. Whatever takes it may
+ * fail its arena up to that moment. */
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "build_info.h"
 #include "common/graph.h"
 #include "common/log.h"
+#include "common/peers.h"
 #include "daemon/compiler/compiler.h"
 #include "daemon/server/server.h"
 
-typedef struct {
-    Connection *connection;
-    Bytes frame;
-    const Request *request;
-} Handling;
+/* What the loop reads itself. Anything larger would hold up other clients' hits. */
+enum { SMALL_FRAME = 512 << 10, SMALL_ARENA = 8 << 20 };
 
-static Reply *new_reply(Connection *c, Gcd__Reply__KindCase kind) {
+Reply *request_new_reply(Connection *c, Gcd__Reply__KindCase kind) {
     Reply *reply = MESSAGE(&c->arena, reply);
     reply->kind_case = kind;
+    if (kind == GCD__REPLY__KIND_DONE)
+        reply->done = MESSAGE(&c->arena, empty);
     return reply;
 }
 
-static void reply_done(Connection *c) {
-    Reply *reply = new_reply(c, GCD__REPLY__KIND_DONE);
-    reply->done = MESSAGE(&c->arena, empty);
-    connection_reply(c, reply);
-}
-
-static void reply_text(Connection *c, const Text *text) {
-    Reply *reply = new_reply(c, GCD__REPLY__KIND_TEXT);
-    reply->text = text->data;
-    connection_reply(c, reply);
-}
-
-void request_reply_compiled(Connection *c, const CacheEntry *entry, Gcd__Compiled__Source source) {
+void request_reply_compiled(Connection *c, const CacheEntry *entry, Gcd__Compiled__Source source,
+                            const char *uncached) {
     Gcd__Compiled compiled = GCD__COMPILED__INIT;
     Reply reply = GCD__REPLY__INIT;
-    compiled.key = (char *)entry->key.hex;
+    compiled.key = c->key.hex;
     compiled.source = source;
     compiled.artifact = entry->artifact;
     compiled.n_binaries = entry->kernels;
     compiled.binaries = entry->binaries;
-    compiled.nvrtc = c->server->settings.places.nvrtc_version;
+    compiled.nvrtc = c->server->config.places.nvrtc_version;
+    compiled.uncached = (char *)uncached;
     reply.kind_case = GCD__REPLY__KIND_COMPILED;
     reply.compiled = &compiled;
     connection_reply(c, &reply);
+}
+
+void request_require_owner(Connection *c) {
+    if (!peer_is_trusted(c->requester.user))
+        arena_fail(&c->arena, ERROR_INVALID, "only the daemon's owner, user %u, may do that",
+                   geteuid());
 }
 
 static void greet(Connection *c, const Request *request) {
@@ -57,64 +54,77 @@ static void greet(Connection *c, const Request *request) {
                    "the client (gcd %s) speaks protocol %u, and the daemon (gcd %s) speaks %d",
                    graph_is_word(hello->version) ? hello->version : "unknown", hello->protocol,
                    GCD_VERSION, PROTOCOL_VERSION);
-    Reply *reply = new_reply(c, GCD__REPLY__KIND_HELLO);
+    snprintf(c->requester.job, sizeof c->requester.job, "%s", hello->job);
+    Reply *reply = request_new_reply(c, GCD__REPLY__KIND_HELLO);
     reply->hello = MESSAGE(&c->arena, hello);
     reply->hello->protocol = PROTOCOL_VERSION;
     reply->hello->version = GCD_VERSION;
+    reply->hello->build = GCD_BUILD;
+    reply->hello->n_settings = DAEMON_SETTINGS;
+    reply->hello->settings = c->server->config.shown;
     c->doomed = false;
     c->greeted = true;
     connection_reply(c, reply);
 }
 
-static const Target *check_compile(Arena *arena, const Gcd__Compile *compile) {
-    Error error;
-    if (!compile->graph || !compile->options)
-        arena_fail(arena, ERROR_INVALID, "the request lacks its graph or its options");
-    /* To pass over a field that a later client sets would be to compile another graph. */
-    wire_require_known_fields(arena, &compile->base);
-    graph_validate(arena, compile->graph);
-    if (!graph_is_word(compile->options->target))
-        arena_fail(arena, ERROR_INVALID, "the target's name is not a word");
-    const Target *target = target_named(compile->options->target, &error);
-    if (!target)
-        arena_raise(arena, &error);
-    return target;
+typedef struct {
+    CacheView view;
+    CacheEntry *entry;
+    bool found;
+} Lookup;
+
+static void look_up(void *context) {
+    Lookup *lookup = context;
+    lookup->found = cache_find_graph(&lookup->view, lookup->entry);
 }
 
-static void serve_compile(Connection *c, const Gcd__Compile *compile) {
-    Server *server = c->server;
-    cache_count(server->cache, COUNTER_requests, 1);
-    const Target *target = check_compile(&c->arena, compile);
-    CacheEntry entry = {.target = target->name,
-                        .calls = compile->graph->n_calls,
-                        .request = key_request_text(&c->arena, compile->graph, compile->options)};
-    entry.key = key_of_graph(entry.request, toolchain_identity(server->toolchain, target));
-    if (build_join(c, &entry.key))
+static bool is_cached(Connection *c, CacheEntry *entry) {
+    Error error;
+    Lookup lookup = {cache_view(c->server->cache, FOR_HITS, &c->arena, EVERYONE), entry};
+    bool looked = arena_try(&c->arena, look_up, &lookup, &error);
+    cache_view_end(&lookup.view);
+    if (!looked)
+        arena_raise(&c->arena, &error);
+    return lookup.found;
+}
+
+static void refuse_host_code(Connection *c) {
+    if (c->inquiry.target->emulated && c->server->config.is_shared)
+        arena_fail(&c->arena, ERROR_UNSUPPORTED,
+                   "a shared daemon does not compile for emu, whose kernels are host code");
+}
+
+static void serve_compile(Connection *c) {
+    Cache *cache = c->server->cache;
+    CacheEntry entry = {c->key};
+    refuse_host_code(c);
+    if (build_join(c))
         return;
-    if (!cache_find_graph(server->cache, &c->arena, &entry)) {
-        build_start(c, compile, &entry);
+    if (!is_cached(c, &entry)) {
+        build_start(c);
         return;
     }
     log_line(LOG_INFO, "hit %s", entry.key.hex);
-    cache_count(server->cache, COUNTER_hits, 1);
-    cache_count(server->cache, COUNTER_microseconds_saved, (int64_t)(entry.compile_seconds * 1e6));
-    request_reply_compiled(c, &entry, GCD__COMPILED__SOURCE__HIT);
+    cache_note(cache, &c->requester, &entry.key, COUNTER_hits);
+    cache_count(cache, COUNTER_microseconds_saved, (int64_t)(entry.compile_seconds * 1e6));
+    request_reply_compiled(c, &entry, GCD__COMPILED__SOURCE__HIT, "");
 }
 
-static void serve_stats(Connection *c) {
-    Reply *reply = new_reply(c, GCD__REPLY__KIND_STATS);
-    Gcd__Stats *stats = reply->stats = MESSAGE(&c->arena, stats);
-    cache_stats(c->server->cache, &c->arena, stats);
-    stats->cache_path = (char *)cache_path(c->server->cache);
-    stats->version = GCD_VERSION;
-    stats->nvrtc = c->server->settings.places.nvrtc_version;
-    stats->pid = (uint32_t)getpid();
-    connection_reply(c, reply);
+static void serve_plan(Connection *c) {
+    CacheEntry entry = {c->key};
+    refuse_host_code(c);
+    if (is_cached(c, &entry))
+        request_reply_compiled(c, &(CacheEntry){.artifact = entry.artifact},
+                               GCD__COMPILED__SOURCE__HIT, "");
+    else
+        draft_start(c);
 }
 
-static void serve_list(Connection *c) {
-    Reply *reply = new_reply(c, GCD__REPLY__KIND_ENTRIES);
-    reply->entries = cache_list(c->server->cache, &c->arena);
+static void serve_ops(Connection *c) {
+    Text text = text_new(&c->arena);
+    compiler_list_ops(&text);
+    Reply *reply = request_new_reply(c, GCD__REPLY__KIND_TEXT);
+    reply->text = text.data;
     connection_reply(c, reply);
 }
 
@@ -124,47 +134,71 @@ static void serve_count(Connection *c, const char *reason) {
     for (Counter other = 0; other < COUNTER_COUNT; other++)
         counter = strcmp(counter_name(other), name) ? counter : other;
     cache_count(c->server->cache, counter, 1);
-    reply_done(c);
+    connection_reply(c, request_new_reply(c, GCD__REPLY__KIND_DONE));
+}
+
+static void serve_stop(Connection *c) {
+    request_require_owner(c);
+    server_stop(c->server);
+    connection_reply(c, request_new_reply(c, GCD__REPLY__KIND_DONE));
 }
 
 static void dispatch(void *context) {
-    Handling *h = context;
-    Connection *c = h->connection;
-    const Request *request = h->request = UNPACK(&c->arena, request, h->frame);
-    Text text = text_new(&c->arena);
+    Connection *c = context;
+    const Request *request = c->inquiry.request;
     switch (c->greeted ? request->kind_case : GCD__REQUEST__KIND_HELLO) {
     case GCD__REQUEST__KIND_HELLO: greet(c, request); break;
-    case GCD__REQUEST__KIND_COMPILE: serve_compile(c, request->compile); break;
-    case GCD__REQUEST__KIND_DUMP:
-        check_compile(&c->arena, request->dump);
-        build_dump(c, request->dump);
-        break;
-    case GCD__REQUEST__KIND_OPS:
-        compiler_list_ops(&text);
-        reply_text(c, &text);
-        break;
-    case GCD__REQUEST__KIND_STATS: serve_stats(c); break;
-    case GCD__REQUEST__KIND_LIST: serve_list(c); break;
-    case GCD__REQUEST__KIND_SHOW:
-        cache_show(c->server->cache, &text, request->show);
-        reply_text(c, &text);
-        break;
-    case GCD__REQUEST__KIND_STOP:
-        server_stop(c->server);
-        reply_done(c);
-        break;
+    case GCD__REQUEST__KIND_COMPILE: serve_compile(c); break;
+    case GCD__REQUEST__KIND_PLAN: serve_plan(c); break;
+    case GCD__REQUEST__KIND_DUMP: draft_start(c); break;
+    case GCD__REQUEST__KIND_OPS: serve_ops(c); break;
     case GCD__REQUEST__KIND_COUNT: serve_count(c, request->count); break;
-    default:
-        arena_fail(&c->arena, ERROR_UNSUPPORTED, "gcdd %s does not know this request", GCD_VERSION);
+    case GCD__REQUEST__KIND_STOP: serve_stop(c); break;
+    default: office_take(c);
     }
 }
 
-void request_handle(Connection *c, Bytes frame) {
-    Handling handling = {c, frame};
-    Error error;
-    if (arena_try(&c->arena, dispatch, &handling, &error))
+static void serve(Task *task) {
+    Connection *c = CONTAINER_OF(task, Connection, task);
+    const Request *request = c->inquiry.request;
+    bool compiles = c->greeted && request && request->kind_case == GCD__REQUEST__KIND_COMPILE;
+    Error error = c->error;
+    cache_count(c->server->cache, COUNTER_requests, compiles);
+    c->arena.limit = MAX_REQUEST_BYTES;
+    if (!error.code && connection_hold_request(c, &error) &&
+        arena_try(&c->arena, dispatch, c, &error))
         return;
-    if (handling.request && handling.request->kind_case == GCD__REQUEST__KIND_COMPILE && c->greeted)
-        cache_count(c->server->cache, COUNTER_failures, 1);
+    if (compiles)
+        cache_note(c->server->cache, &c->requester, NULL, COUNTER_failures);
     connection_fail(c, &error);
+}
+
+static void read_frame(void *context) {
+    Connection *c = context;
+    inquiry_read(&c->arena, c->frame, &c->inquiry);
+    if (c->inquiry.text)
+        c->key = key_of_graph(c->inquiry.text,
+                              toolchain_identity(c->server->toolchain, c->inquiry.target));
+}
+
+static bool read_within(Connection *c, size_t bytes) {
+    arena_free(&c->arena);
+    c->arena.limit = bytes;
+    c->inquiry = (Inquiry){0};
+    c->error.code = ERROR_NONE;
+    return arena_try(&c->arena, read_frame, c, &c->error) || c->error.code != ERROR_MEMORY;
+}
+
+static void read_large(Task *task) {
+    read_within(CONTAINER_OF(task, Connection, task), MAX_REQUEST_BYTES);
+}
+
+void request_handle(Connection *c) {
+    c->task = (Task){read_large, serve};
+    if (c->frame.len <= SMALL_FRAME && read_within(c, SMALL_ARENA)) {
+        serve(&c->task);
+    } else {
+        arena_free(&c->arena);
+        workers_submit(c->server->pools[PORTER], &c->task, NULL);
+    }
 }

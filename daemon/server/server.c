@@ -1,62 +1,50 @@
 /* Start, housekeeping and stop. */
 #include "daemon/server/server.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/file.h>
+#include <malloc.h>
+#include <math.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/log.h"
+#include "daemon/server/quarantine.h"
 
-enum { TICK_MILLISECONDS = 250, STOPPING_TICK_MILLISECONDS = 2 };
-static const double FAREWELL_SECONDS = 5; /* for a client to read its last reply */
+enum {
+    TICK_MILLISECONDS = 250,
+    STOPPING_TICK_MILLISECONDS = 2,
+    COMPILER_NICENESS = 5, /* a compile gives way to the jobs that are running, but not for ever */
+    MOST_HUNG = 16,        /* threads, past which a restart no longer waits for a lull */
+    MAX_LOG_BYTES = 1 << 20,
+};
+static const double FAREWELL_SECONDS = 5; /* for a client to read its reply, and for the remote */
+static const double LULL_SECONDS = 1;
 
-/* Whoever holds the lock owns the socket's name, and holds it until it dies. So a socket without a
- * lock is stale, and a daemon that is merely suspended keeps its socket. */
-static bool take_lock(Server *server, bool *taken, Error *error) {
-    char path[PATH_MAX + 8];
-    snprintf(path, sizeof path, "%s.lock", server->settings.places.socket);
-    server->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-    if (server->lock < 0)
-        return error_set(error, ERROR_SYSTEM, "cannot open %s: %s", path, strerror(errno));
-    if (flock(server->lock, LOCK_EX | LOCK_NB) == 0)
-        return true;
-    *taken = errno == EWOULDBLOCK;
-    return *taken ? error_set(error, ERROR_DAEMON, "another gcdd serves %s",
-                              server->settings.places.socket)
-                  : error_set(error, ERROR_SYSTEM, "cannot lock %s: %s", path, strerror(errno));
+double server_setting(const Server *server, SettingId id) {
+    return server->config.settings[id].number;
 }
 
-static void on_connection(uv_stream_t *listener, int status) {
-    if (status == 0)
-        connection_accept(listener->data);
-    else
-        log_line(LOG_WARNING, "cannot accept a client: %s", uv_strerror(status));
+void server_note_activity(Server *server) {
+    server->last_active = log_clock();
+    server->flush_due = true;
+    server->is_tidy = false;
 }
 
-static bool listen_on_socket(Server *server, Error *error) {
-    const char *path = server->settings.places.socket;
-    struct stat old;
-    if (lstat(path, &old) == 0 && !S_ISSOCK(old.st_mode))
-        return error_set(error, ERROR_SYSTEM, "%s exists and is not a socket", path);
-    unlink(path);
-    int socket_fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (socket_fd < 0 || places_bind(socket_fd, path) != 0)
-        return error_set(error, ERROR_SYSTEM, "cannot bind %s: %s", path, strerror(errno));
-    uv_pipe_init(&server->loop, &server->listener, false);
-    server->listener.data = server;
-    int result = uv_pipe_open(&server->listener, socket_fd);
-    if (result == 0)
-        result = uv_listen((uv_stream_t *)&server->listener, SOMAXCONN, on_connection);
-    return result == 0 ||
-           error_set(error, ERROR_SYSTEM, "cannot listen on %s: %s", path, uv_strerror(result));
-}
-
+/* An NVRTC that cannot compile anything must not keep the daemon from serving hits. */
 static void warm(Task *task) {
-    toolchain_warm(CONTAINER_OF(task, Server, warming)->toolchain);
+    Server *server = CONTAINER_OF(task, Server, warming);
+    if (quarantine_holds(&server->warming_key))
+        return;
+    quarantine_suspect(&server->warming_key);
+    toolchain_warm(server->toolchain);
+    quarantine_suspect(NULL);
+}
+
+static void never_warm(Task *task) {
+    Server *server = CONTAINER_OF(task, Server, warming);
+    Error ignored;
+    quarantine_overdue(&server->warming_key, server_setting(server, SETTING_DEADLINE), &ignored);
 }
 
 static void flush(Task *task) {
@@ -67,45 +55,23 @@ static void flushed(Task *task) {
     CONTAINER_OF(task, Server, flushing)->flush_running = false;
 }
 
-void server_note_activity(Server *server) {
-    server->last_active = log_clock();
-    server->flush_due = true;
-}
+/* Stopping */
 
-static void close_down(Server *server) {
-    workers_stop(server->workers);
-    uv_close((uv_handle_t *)&server->housekeeping, NULL);
-    for (size_t i = 0; i < COUNT_OF(server->signals); i++)
-        uv_close((uv_handle_t *)&server->signals[i], NULL);
-}
+static void keep_house(uv_timer_t *timer);
 
-static void keep_house(uv_timer_t *timer) {
-    Server *server = timer->data;
-    double quiet = log_clock() - server->last_active, limit = server->settings.idle_seconds;
-    bool working = workers_busy(server->workers);
-    if (server->stopping) {
-        for (Connection *c = server->connections; c; c = c->next)
-            if (!c->answering || (!working && quiet > FAREWELL_SECONDS))
-                connection_close(c);
-        if (!working && !server->connections)
-            close_down(server);
-    } else if (server->flush_due && !server->flush_running) {
-        server->flush_due = false;
-        server->flush_running = true;
-        workers_submit(server->workers, &server->flushing, true);
-    } else if (limit > 0 && quiet > limit && !working && !server->connections) {
-        log_line(LOG_INFO, "idle for %g seconds", limit);
-        server_stop(server);
+static void wind_down(Server *server, Phase phase) {
+    if (server->phase == SERVING) {
+        uv_close((uv_handle_t *)&server->listener, NULL);
+        uv_timer_start(&server->housekeeping, keep_house, 0, STOPPING_TICK_MILLISECONDS);
     }
+    server->phase = phase;
+    server->accept_due = false;
+    server->last_active = log_clock();
 }
 
 void server_stop(Server *server) {
-    if (server->stopping)
-        return;
-    server->stopping = true;
-    unlink(server->settings.places.socket);
-    uv_close((uv_handle_t *)&server->listener, NULL);
-    uv_timer_start(&server->housekeeping, keep_house, 0, STOPPING_TICK_MILLISECONDS);
+    address_give_up(&server->address);
+    wind_down(server, STOPPING);
 }
 
 static void on_signal(uv_signal_t *signal, int number) {
@@ -113,40 +79,154 @@ static void on_signal(uv_signal_t *signal, int number) {
     server_stop(signal->data);
 }
 
-bool server_open(Server *server, const Settings *settings, bool *taken, Error *error) {
-    *server = (Server){*settings, .warming = {warm}, .flushing = {flush, flushed},
-                       .last_active = log_clock()};
-    *taken = false;
-    if (!take_lock(server, taken, error))
-        return false;
-    if (uv_loop_init(&server->loop) != 0)
-        return error_set(error, ERROR_SYSTEM, "cannot make an event loop");
-    if (!listen_on_socket(server, error))
-        return false;
-    server->toolchain = toolchain_new(&settings->places);
-    server->cache = cache_open(settings->places.cache_dir);
+static bool is_working(const Server *server) {
+    bool working = server->queued;
+    for (Pool pool = 0; pool < POOLS; pool++)
+        working |= workers_busy(server->pools[pool]);
+    return working;
+}
+
+static void see_clients_out(Server *server, double quiet) {
+    bool working = is_working(server), late = !working && quiet > FAREWELL_SECONDS;
+    for (Connection *c = server->connections; c; c = c->next)
+        if (c->stage == READING || late)
+            connection_close(c);
+    if (!working && !server->connections && (late || !fleet_busy(server->fleet)))
+        uv_stop(&server->loop);
+}
+
+/* Housekeeping */
+
+static void tidy(Server *server) {
+    struct stat log;
+    server->is_tidy = true;
+    malloc_trim(0);
+    if (server->owns_log && fstat(STDERR_FILENO, &log) == 0 && log.st_size > MAX_LOG_BYTES &&
+        ftruncate(STDERR_FILENO, 0) == 0)
+        log_line(LOG_WARNING, "the log had passed %d bytes, and was emptied", MAX_LOG_BYTES);
+}
+
+static void keep_house(uv_timer_t *timer) {
+    Server *server = timer->data;
+    double now = log_clock(), quiet = now - server->last_active;
+    double idle_limit = server_setting(server, SETTING_IDLE_TIMEOUT);
+    /* Time for which the whole daemon was suspended is no compile's fault. */
+    workers_watch(server->pools[COMPILERS], fmin(now - server->last_tick, 2e-3 * TICK_MILLISECONDS),
+                  server_setting(server, SETTING_DEADLINE));
+    server->last_tick = now;
+    fleet_tick(server->fleet, server->phase == SERVING);
+    if (server->accept_due)
+        connection_accept(server);
+
+    int hung = workers_abandoned(server->pools[COMPILERS]);
+    bool idle = !is_working(server) && !fleet_busy(server->fleet);
+    if (server->phase != SERVING) {
+        see_clients_out(server, quiet);
+    } else if (hung >= (idle ? 1 : MOST_HUNG)) {
+        log_line(LOG_WARNING, "restarting, to be rid of %d hung compile%s", hung,
+                 hung > 1 ? "s" : "");
+        wind_down(server, RESTARTING);
+    } else if (server->flush_due && !server->flush_running) {
+        server->flush_due = false;
+        server->flush_running = true;
+        workers_submit(server->pools[SCRIBE], &server->flushing, NULL);
+    } else if (idle && quiet > LULL_SECONDS && !server->is_tidy) {
+        tidy(server);
+    } else if (idle && idle_limit > 0 && quiet > idle_limit && !server->connections) {
+        log_line(LOG_INFO, "idle for %g seconds", idle_limit);
+        server_stop(server);
+    }
+}
+
+/* Starting */
+
+static void on_connection(uv_stream_t *listener, int status) {
+    if (status == 0)
+        connection_accept(listener->data);
+    else
+        log_line(LOG_WARNING, "cannot accept a client: %s", uv_strerror(status));
+}
+
+/* libuv gets a copy of the socket, so that closing its handle keeps the socket for a restart. */
+static bool start_listening(Server *server, Error *error) {
+    uv_pipe_init(&server->loop, &server->listener, false);
+    server->listener.data = server;
+    int result = uv_pipe_open(&server->listener, fcntl(server->address.socket, F_DUPFD_CLOEXEC, 3));
+    if (result == 0)
+        result = uv_listen((uv_stream_t *)&server->listener, SOMAXCONN, on_connection);
+    return result == 0 || error_set(error, ERROR_SYSTEM, "cannot listen on %s: %s",
+                                    server->address.path, uv_strerror(result));
+}
+
+/* Clients must not use up the descriptors that the cache and the compilers need. */
+static int most_connections(int workers) {
+    struct rlimit files = {MAX_CONNECTIONS, MAX_CONNECTIONS};
+    getrlimit(RLIMIT_NOFILE, &files);
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0)
+        files.rlim_cur = files.rlim_max;
+    return (int)fmax(1, fmin((double)files.rlim_cur - 64 - 4 * workers, MAX_CONNECTIONS));
+}
+
+static bool start_parts(Server *server, Error *error) {
+    const Config *config = &server->config;
+    int workers = (int)server_setting(server, SETTING_WORKERS);
+    server->max_connections = most_connections(workers);
+    server->toolchain = toolchain_new(&config->places);
+    server->cache =
+        cache_open(config->places.cache_dir, (int64_t)server_setting(server, SETTING_MAX_SIZE));
     if (!server->toolchain || !server->cache)
         return error_set(error, ERROR_MEMORY, "out of memory");
-    if (!(server->workers = workers_start(&server->loop, settings->workers, error)))
+    if (config->settings[SETTING_REMOTE].text &&
+        !(server->fleet = fleet_open(&server->loop, server->cache, config->settings, error)))
         return false;
+    for (Pool pool = 0; pool < POOLS; pool++)
+        if (!(server->pools[pool] = pool == COMPILERS ? workers_start(&server->loop, workers,
+                                                                      COMPILER_NICENESS, error)
+                                                      : workers_start(&server->loop, 1, 0, error)))
+            return false;
+    return true;
+}
 
+bool server_open(Server *server, Error *error) {
+    quarantine_set_up(&server->config.places);
+    if (uv_loop_init(&server->loop) != 0)
+        return error_set(error, ERROR_SYSTEM, "cannot make an event loop");
     const int numbers[] = {SIGINT, SIGTERM};
     for (size_t i = 0; i < COUNT_OF(numbers); i++) {
         uv_signal_init(&server->loop, &server->signals[i]);
         server->signals[i].data = server;
         uv_signal_start(&server->signals[i], on_signal, numbers[i]);
     }
+    if (!start_listening(server, error) || !start_parts(server, error))
+        return false;
     uv_timer_init(&server->loop, &server->housekeeping);
     server->housekeeping.data = server;
     uv_timer_start(&server->housekeeping, keep_house, TICK_MILLISECONDS, TICK_MILLISECONDS);
-    workers_submit(server->workers, &server->warming, false);
+    server_note_activity(server);
+    server->last_tick = server->last_active;
+    server->flushing = (Task){flush, flushed};
+    server->warming = (Task){warm, NULL, never_warm};
+    server->warming_key = key_of_kernel("", "", server->config.places.nvrtc);
+    workers_submit(server->pools[COMPILERS], &server->warming, NULL);
     return true;
 }
 
-void server_run(Server *server) {
+bool server_run(Server *server) {
+    uv_run(&server->loop, UV_RUN_DEFAULT);
+    if (workers_abandoned(server->pools[COMPILERS]) || fleet_busy(server->fleet)) {
+        cache_flush(server->cache);
+        return false;
+    }
+    for (Pool pool = 0; pool < POOLS; pool++)
+        workers_stop(server->pools[pool]);
+    fleet_close(server->fleet);
+    uv_close((uv_handle_t *)&server->housekeeping, NULL);
+    for (size_t i = 0; i < COUNT_OF(server->signals); i++)
+        uv_close((uv_handle_t *)&server->signals[i], NULL);
     uv_run(&server->loop, UV_RUN_DEFAULT);
     uv_loop_close(&server->loop);
     cache_close(server->cache);
     toolchain_free(server->toolchain);
-    close(server->lock);
+    arena_free(&server->config.arena);
+    return true;
 }

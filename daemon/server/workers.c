@@ -1,48 +1,79 @@
 #include "daemon/server/workers.h"
 
 #include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-enum { STACK_BYTES = 8 << 20 }; /* NVRTC recurses deeply */
+enum { STACK_BYTES = 8 << 20 /* NVRTC recurses deeply */, LOWEST_PRIORITY = 19 };
 
 typedef struct {
-    Task *first, *last;
-} Queue;
+    Workers *pool;
+    uv_thread_t thread;
+    id_t id;
+    Task *task;
+    double age; /* of its task, in seconds */
+    bool abandoned;
+} Worker;
 
 struct Workers {
     uv_async_t wake;
-    int unfinished;  /* the loop's alone */
+    int unfinished, abandoned; /* the loop's alone */
+    int count, priority;
     uv_mutex_t lock; /* over the rest */
     uv_cond_t arrived;
-    Queue urgent, ordinary, finished;
+    Task *waiting, *finished; /* heaps, by turn */
+    uint64_t turn;            /* of the last task to start */
+    Lane common;
     bool stopping;
-    int count;
-    uv_thread_t threads[];
+    Worker *workers[]; /* NULL where a thread could not be started */
 };
 
-static void push(Queue *queue, Task *task) {
-    task->next = NULL;
-    *(queue->first ? &queue->last->next : &queue->first) = task;
-    queue->last = task;
+/* Of two skew heaps. */
+static Task *merge(Task *a, Task *b) {
+    Task *root, **link = &root;
+    while (a && b) {
+        Task *first = b->turn < a->turn ? b : a, *other = first == a ? b : a;
+        *link = first;
+        a = first->right;
+        b = other;
+        first->right = first->left;
+        link = &first->left;
+    }
+    *link = a ? a : b;
+    return root;
 }
 
-static Task *pop(Queue *queue) {
-    Task *task = queue->first;
-    queue->first = task ? task->next : NULL;
+static void push(Task **heap, Task *task) {
+    task->left = task->right = NULL;
+    *heap = merge(*heap, task);
+}
+
+static Task *pop(Task **heap) {
+    Task *task = *heap;
+    *heap = task ? merge(task->left, task->right) : NULL;
     return task;
 }
 
 static void work(void *context) {
-    Workers *w = context;
+    Worker *self = context;
+    Workers *w = self->pool;
     uv_mutex_lock(&w->lock);
+    self->id = (id_t)syscall(SYS_gettid);
+    setpriority(PRIO_PROCESS, self->id, w->priority); /* on Linux, of this thread alone */
     while (!w->stopping) {
-        Task *task = pop(w->urgent.first ? &w->urgent : &w->ordinary);
+        Task *task = self->task = pop(&w->waiting);
         if (!task) {
             uv_cond_wait(&w->arrived, &w->lock);
             continue;
         }
+        self->age = 0;
+        w->turn = task->turn;
         uv_mutex_unlock(&w->lock);
         task->run(task);
         uv_mutex_lock(&w->lock);
+        if (self->abandoned)
+            break;
         push(&w->finished, task);
         uv_async_send(&w->wake);
     }
@@ -52,8 +83,8 @@ static void work(void *context) {
 static void finish_tasks(uv_async_t *wake) {
     Workers *w = wake->data;
     uv_mutex_lock(&w->lock);
-    Queue finished = w->finished;
-    w->finished = (Queue){0};
+    Task *finished = w->finished;
+    w->finished = NULL;
     uv_mutex_unlock(&w->lock);
     for (Task *task; (task = pop(&finished));) {
         w->unfinished--;
@@ -62,8 +93,20 @@ static void finish_tasks(uv_async_t *wake) {
     }
 }
 
-Workers *workers_start(uv_loop_t *loop, int count, Error *error) {
-    Workers *w = calloc(1, sizeof *w + (size_t)count * sizeof *w->threads);
+static int hire(Workers *w, int position) {
+    const uv_thread_options_t options = {UV_THREAD_HAS_STACK_SIZE, STACK_BYTES};
+    Worker *worker = malloc(sizeof *worker);
+    if (worker)
+        *worker = (Worker){w};
+    int result = worker ? uv_thread_create_ex(&worker->thread, &options, work, worker) : UV_ENOMEM;
+    if (result != 0)
+        free(worker);
+    w->workers[position] = result == 0 ? worker : NULL;
+    return result;
+}
+
+Workers *workers_start(uv_loop_t *loop, int count, int niceness, Error *error) {
+    Workers *w = calloc(1, sizeof *w + (size_t)count * sizeof *w->workers);
     int result = w ? uv_async_init(loop, &w->wake, finish_tasks) : UV_ENOMEM;
     if (result != 0) {
         free(w);
@@ -71,29 +114,63 @@ Workers *workers_start(uv_loop_t *loop, int count, Error *error) {
         return NULL;
     }
     w->wake.data = w;
+    w->count = count;
+    w->priority = getpriority(PRIO_PROCESS, 0) + niceness;
+    w->common.stride = 1;
     uv_mutex_init(&w->lock);
     uv_cond_init(&w->arrived);
-    const uv_thread_options_t options = {UV_THREAD_HAS_STACK_SIZE, STACK_BYTES};
-    while (w->count < count &&
-           !(result = uv_thread_create_ex(&w->threads[w->count], &options, work, w)))
-        w->count++;
-    if (w->count)
+    for (int i = 0; i < count && result == 0; i++)
+        result = hire(w, i);
+    if (w->workers[0])
         return w;
     workers_stop(w);
     error_set(error, ERROR_SYSTEM, "cannot start a thread: %s", uv_strerror(result));
     return NULL;
 }
 
-void workers_submit(Workers *w, Task *task, bool urgent) {
+void workers_submit(Workers *w, Task *task, Lane *lane) {
+    lane = lane ? lane : &w->common;
     w->unfinished++;
     uv_mutex_lock(&w->lock);
-    push(urgent ? &w->urgent : &w->ordinary, task);
+    task->turn = lane->turn = (lane->turn > w->turn ? lane->turn : w->turn) + lane->stride;
+    push(&w->waiting, task);
     uv_cond_signal(&w->arrived);
     uv_mutex_unlock(&w->lock);
 }
 
 bool workers_busy(const Workers *w) {
     return w->unfinished > 0;
+}
+
+/* Returns its task if it is given up. */
+static Task *watch(Workers *w, Worker *worker, double elapsed, double deadline) {
+    uv_mutex_lock(&w->lock);
+    Task *task = worker->task;
+    worker->abandoned = task && task->overdue && worker->age >= deadline;
+    worker->age += elapsed;
+    if (worker->abandoned) {
+        setpriority(PRIO_PROCESS, worker->id, LOWEST_PRIORITY);
+        pthread_detach(worker->thread);
+    }
+    uv_mutex_unlock(&w->lock);
+    return worker->abandoned ? task : NULL;
+}
+
+void workers_watch(Workers *w, double elapsed, double deadline) {
+    for (int i = 0; i < w->count; i++) {
+        Task *overdue = w->workers[i] ? watch(w, w->workers[i], elapsed, deadline) : NULL;
+        if (overdue || !w->workers[i])
+            hire(w, i);
+        if (overdue) {
+            w->unfinished--;
+            w->abandoned++;
+            overdue->overdue(overdue);
+        }
+    }
+}
+
+int workers_abandoned(const Workers *w) {
+    return w->abandoned;
 }
 
 static void release(uv_handle_t *wake) {
@@ -105,8 +182,11 @@ void workers_stop(Workers *w) {
     w->stopping = true;
     uv_cond_broadcast(&w->arrived);
     uv_mutex_unlock(&w->lock);
-    for (int i = 0; i < w->count; i++)
-        uv_thread_join(&w->threads[i]);
+    for (int i = 0; i < w->count; i++) {
+        if (w->workers[i])
+            uv_thread_join(&w->workers[i]->thread);
+        free(w->workers[i]);
+    }
     uv_mutex_destroy(&w->lock);
     uv_cond_destroy(&w->arrived);
     uv_close((uv_handle_t *)&w->wake, release);

@@ -1,22 +1,91 @@
 """These tests drive the real programs, built with the sanitizers where tests/run has built them."""
 
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
 from support import programs
 
 
-def _site(directory):
-    site = programs.Site(directory, programs.sanitized_dir() or programs.installed_dir() / "bin")
-    yield site
-    site.close()
+def _programs():
+    return programs.sanitized_dir() or programs.installed_dir() / "bin"
 
 
 @pytest.fixture
 def site(tmp_path):
     """An empty cache, and no daemon yet."""
-    yield from _site(tmp_path)
+    site = programs.Site(tmp_path, _programs())
+    yield site
+    site.close()
 
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """For tests that do not care what the daemon has seen before."""
-    yield from _site(tmp_path_factory.mktemp("shared"))
+    site = programs.Site(tmp_path_factory.mktemp("shared"), _programs())
+    yield site
+    site.close()
+
+
+@pytest.fixture(scope="session")
+def fake_nvrtc(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvrtc")
+    library, source = folder / "libnvrtc.so.13", Path(__file__).with_name("fake_nvrtc.c")
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", source, "-o", library], check=True)
+    (folder / "libnvrtc-builtins.so.13.0").symlink_to(library.name)
+    return folder
+
+
+@pytest.fixture
+def hosts(tmp_path, fake_nvrtc):
+    """Makes sites whose NVRTC is fake_nvrtc.c. It obeys and writes files in tmp_path."""
+    sites = []
+
+    def make(**settings):
+        folder = tmp_path / f"host{len(sites)}" if sites else tmp_path
+        folder.mkdir(exist_ok=True)
+        sites.append(programs.Site(folder, _programs()))
+        sites[-1].settings |= {"GCD_NVRTC_DIR": fake_nvrtc, "FAKE_NVRTC": tmp_path} | settings
+        return sites[-1]
+
+    yield make
+    (tmp_path / "hang").unlink(missing_ok=True)
+    for site in sites:
+        site.close()
+
+
+@pytest.fixture
+def host(hosts):
+    return hosts()
+
+
+@pytest.fixture
+def plain(host):
+    """Without the sanitizers, for a test that weighs the daemon."""
+    host.programs = programs.installed_dir() / "bin"
+    return host
+
+
+@pytest.fixture
+def mounts(host):
+    """Puts the host in a mount namespace, where its own directory is all that it can write to in
+    /tmp, and the other places of gcd's defaults are empty. Gives a function that runs a shell
+    command there."""
+    as_root = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
+    script = f"""mount --rbind /tmp /tmp && mount --bind {host.directory} {host.directory} &&
+        mount -o remount,bind,ro /tmp &&
+        for place in /run /var/tmp /dev/shm; do mount -n -t tmpfs none $place || exit; done &&
+        echo ready && exec cat"""
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    command = ["env", "unshare", *as_root, "--mount", "sh", "-c", script]
+    with subprocess.Popen(command, **pipes) as holder:
+        if holder.stdout.readline() != b"ready\n":
+            pytest.skip("this user may not mount file systems")
+        enter = ["nsenter", f"--target={holder.pid}", "--mount"]
+        enter += ["--user", "--preserve-credentials"] if as_root else []
+        host.prefix = enter
+        yield lambda line: subprocess.check_output([*enter, "sh", "-ec", line], text=True)
+        host.close()
+        host.prefix = []
+        host.settings |= {"GCD_SOCKET": host.socket, "GCD_CACHE_DIR": host.cache}

@@ -3,32 +3,13 @@
 import json
 import os
 import signal
-import sqlite3
-from contextlib import closing
 
-import pytest
 from support import wire
-from support.programs import SAMPLE, wait_until
-
-
-def chain(*ops, size=64):
-    lines = [f"%{i + 1} = aten.{op}(%{i})" for i, op in enumerate(ops)]
-    return "\n".join([f"%0 = input f32[{size}]", *lines, f"output %{len(ops)}"])
+from support.programs import SAMPLE, chain, gated_compiler, wait_until
 
 
 def outputs(printed):
     return printed.partition("\n")[2]
-
-
-def gated_compiler(site):
-    """A c++ that waits for a file, so that a test decides how long a compile is in flight."""
-    gate, folder = site.directory / "gate", site.directory / "bin"
-    folder.mkdir()
-    script = f"touch {gate}.reached\nuntil [ -e {gate} ]; do sleep 0.01; done\n"
-    (folder / "c++").write_text(f"#!/bin/sh\n{script}PATH='{os.environ['PATH']}' exec c++ \"$@\"\n")
-    (folder / "c++").chmod(0o755)
-    site.settings["PATH"] = f"{folder}:{os.environ['PATH']}"
-    return gate
 
 
 def test_second_client_hits_even_after_a_restart(site):
@@ -103,32 +84,16 @@ def test_key_covers_what_the_compiler_reads(shared):
     assert key(scaled("1").replace("%x", "%renamed") + "  # and a comment") == keys[0]
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        "UPDATE kernels SET binary = zeroblob(100)",
-        "UPDATE artifacts SET artifact = substr(artifact, 2)",
-        "DELETE FROM graph_kernels",
-    ],
-)
-def test_damaged_entry_is_compiled_again(site, damage):
-    right = outputs(site.emulate(chain("exp")))
-    with closing(sqlite3.connect(site.cache / "cache.db")) as database, database:
-        database.execute(damage)
-    again = site.emulate(chain("exp"))
-    assert "miss" in again and outputs(again) == right
-    assert "hit" in site.emulate(chain("exp"))
+def test_key_follows_each_option_and_not_protobufs_bytes(host):
+    def key(*options, graph=None):
+        parts = (1, graph or wire.relu_graph()), (2, wire.message((1, "sm_90"), *options))
+        return wire.compiled(client.ask(wire.message((2, wire.message(*parts)))))[1][0]
 
-
-def test_newer_database_is_left_alone(site):
-    site.cache.mkdir()
-    with closing(sqlite3.connect(site.cache / "cache.db")) as database:
-        database.execute("PRAGMA user_version = 99")
-    before = (site.cache / "cache.db").read_bytes()
-    assert all("miss" in site.emulate(chain("exp")) for _ in range(2))
-    site.run("gcd-ctl", "stop")
-    assert (site.cache / "cache.db").read_bytes() == before
-    assert "its schema is version 99" in (site.cache / "gcdd.log").read_text()
+    with wire.Client(host) as client:
+        keys = [key(), key((2, 1)), key((3, 0)), key((4, 1))]
+        assert len(set(keys)) == len(keys)
+        backwards = wire.message(*reversed(wire.fields(wire.relu_graph()).items()))
+        assert key((2, 0), graph=backwards + wire.message((6, 0))) == keys[0]
 
 
 def test_reports(site):

@@ -31,7 +31,7 @@ def test_foreground_daemon(site):
 
 
 def test_many_first_clients_start_one_daemon(site):
-    clients = [site.start("gcd-stat") for _ in range(24)]
+    clients = [site.start("gcd-stat") for _ in range(64)]
     answers = {client.communicate() for client in clients}
     assert len(answers) == 1 and b"pid" in answers.pop()[0]
 

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from contextlib import suppress
 
 
 def varint(number):
@@ -20,29 +21,72 @@ def message(*fields):
     return encoded
 
 
-def hello(protocol=1):
-    return message((1, message((1, protocol), (2, "9.9.9"))))
+def _read_varint(data, at):
+    number = shift = 0
+    while data[at] > 127:
+        number, shift, at = number | (data[at] & 127) << shift, shift + 7, at + 1
+    return number | data[at] << shift, at + 1
 
 
-def relu_graph(operand=0, dtype=9, more=b""):
-    vector = message((1, message((1, dtype), (2, varint(8 << 1)))))
-    call = message((1, "aten.relu"), (2, message((2, message((1, operand))))), (3, 1))
-    return message((3, vector), (4, call), (5, message((1, 1)))) + more
+def fields(data):
+    """The last value of each field of a message that has only integers and strings."""
+    found, at = {}, 0
+    while at < len(data):
+        tag, at = _read_varint(data, at)
+        value, at = _read_varint(data, at)
+        if tag & 7 == 2:
+            value, at = data[at : at + value], at + value
+        found[tag >> 3] = value
+    return found
+
+
+def hello(protocol=1, job=""):
+    return message((1, message((1, protocol), (2, "9.9.9"), (3, job))))
+
+
+def relu_graph(operand=0, dtype=9, more=b"", size=8, ops=("relu",)):
+    vector = message((1, message((1, dtype), (2, varint(size << 1)))))
+    calls = [
+        (4, message((1, f"aten.{op}"), (2, message((2, message((1, value))))), (3, 1)))
+        for value, op in enumerate(ops, operand)
+    ]
+    return message((3, vector), *calls, (5, message((1, len(ops))))) + more
 
 
 def compile_request(graph, target="emu"):
     return message((2, message((1, graph), (2, message((1, target))))))
 
 
+def gpu_request(size, *ops):
+    return compile_request(relu_graph(size=size, ops=ops or ["relu"]), "sm_90")
+
+
+def compiled(reply):
+    """Whether it was a hit, and what a client would run: the key, the plan and the last kernel."""
+    assert not is_failure(reply), reply
+    parts = fields(fields(reply)[3])
+    return parts.get(2) == 1, (parts[1], parts[3], parts[4])
+
+
 class Client:
-    def __init__(self, site, greet=True):
-        site.stats()
+    def __init__(self, site, greet=True, start=True):
+        if start:
+            site.stats()
         self.socket = socket.socket(socket.AF_UNIX)
+        try:
+            self.socket.connect(str(site.socket))
+        except OSError:
+            self.socket.close()
+            raise
         self.socket.settimeout(120)
-        self.socket.connect(str(site.socket))
         self.stream = self.socket.makefile("rb")
         if greet:
             self.ask(hello())
+
+    def daemon_pid(self):
+        return struct.unpack(
+            "3i", self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )[0]
 
     def __enter__(self):
         return self
@@ -52,11 +96,15 @@ class Client:
         self.socket.close()
 
     def send(self, request):
-        self.socket.sendall(struct.pack("<I", len(request)) + request)
+        with suppress(BrokenPipeError, ConnectionResetError):
+            self.socket.sendall(struct.pack("<I", len(request)) + request)
 
     def receive(self):
         """The reply's bytes, or None if the daemon has hung up."""
-        header = self.stream.read(4)
+        try:
+            header = self.stream.read(4)
+        except ConnectionResetError:
+            return None
         return self.stream.read(struct.unpack("<I", header)[0]) if header else None
 
     def ask(self, request):

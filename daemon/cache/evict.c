@@ -1,0 +1,121 @@
+/* Keeping the cache within its cap. The cap covers the database, its log and a file set aside. */
+#include <sys/statvfs.h>
+
+#include "daemon/cache/internal.h"
+
+enum { SLICE = 32 /* entries that one transaction drops */ };
+
+int64_t cache_disk_bytes(const Cache *cache) {
+    return cache_file_bytes(cache, "") + cache_file_bytes(cache, "-wal") +
+           cache_file_bytes(cache, "-shm") + cache_file_bytes(cache, SET_ASIDE);
+}
+
+/* The log needs room between checkpoints, and so does its index. */
+int64_t cache_budget(const Cache *cache) {
+    const int64_t index = 64 << 10, most_log = 8 << 20, log = cache->max_bytes / 16;
+    return cache->max_bytes - index - (log < most_log ? log : most_log);
+}
+
+static void drop(Database *db, const char *key) {
+    static const char *const steps[] = {
+        ("DELETE FROM kernels WHERE key IN (SELECT kernel FROM graph_kernels WHERE graph = ?1) AND "
+         "NOT EXISTS (SELECT 1 FROM graph_kernels WHERE kernel = kernels.key AND graph != ?1)"),
+        "DELETE FROM graph_kernels WHERE graph = ?",
+        "DELETE FROM requesters WHERE graph = ?",
+        "DELETE FROM artifacts WHERE key = ?",
+        "DELETE FROM graphs WHERE key = ?",
+    };
+    for (size_t i = 0; i < COUNT_OF(steps); i++)
+        database_run(db, steps[i], "t", key);
+    /* Otherwise a damaged index could offer the same entry for ever. */
+    if (!db->error.code && !sqlite3_changes(db->db))
+        error_set(&db->error, ERROR_INVALID, "an entry that it lists is missing");
+}
+
+static int64_t used_bytes(Database *db) {
+    return (database_number(db, "PRAGMA page_count", "") -
+            database_number(db, "PRAGMA freelist_count", "")) *
+           database_number(db, "PRAGMA page_size", "");
+}
+
+typedef struct {
+    int64_t budget;
+    int dropped;
+} Eviction;
+
+static void drop_oldest(Database *db, void *context) {
+    Eviction *e = context;
+    for (e->dropped = 0; e->dropped < SLICE && used_bytes(db) > e->budget; e->dropped++) {
+        sqlite3_stmt *row = database_query(db, "SELECT key FROM graphs ORDER BY last_used", "");
+        if (!database_row(db, row)) { /* what is left belongs to no entry */
+            database_execute(db, "DELETE FROM kernels; DELETE FROM graph_kernels;"
+                                 "DELETE FROM artifacts; DELETE FROM requesters");
+            break;
+        }
+        Key key;
+        key_parse(&key, database_text(db, row, 0));
+        sqlite3_reset(row);
+        drop(db, key.hex);
+    }
+    database_run(db, "PRAGMA incremental_vacuum", "");
+}
+
+bool cache_shrink(Cache *cache) {
+    uv_mutex_lock(&cache->writing);
+    bool done = database_run(&cache->writer, "PRAGMA wal_checkpoint(TRUNCATE)", "");
+    database_rest(&cache->writer);
+    uv_mutex_unlock(&cache->writing);
+    return done;
+}
+
+static bool evict_down_to(Cache *cache, int64_t budget, Error *error) {
+    Eviction e = {budget};
+    do {
+        if (!cache_write(cache, drop_oldest, &e, error))
+            return false;
+        cache_count(cache, COUNTER_evictions, e.dropped);
+    } while (e.dropped == SLICE);
+    return true;
+}
+
+void cache_trim(Cache *cache) {
+    Error ignored;
+    if (cache_disk_bytes(cache) <= cache_budget(cache))
+        return;
+    cache_remove_file(cache, SET_ASIDE);
+    if (evict_down_to(cache, cache_budget(cache), &ignored) &&
+        cache_disk_bytes(cache) > cache->max_bytes)
+        cache_shrink(cache);
+}
+
+static void drop_one(Database *db, void *key) {
+    if (database_number(db, "SELECT count(*) FROM graphs WHERE key = ?", "t", key))
+        drop(db, key);
+    database_run(db, "PRAGMA incremental_vacuum", "");
+}
+
+bool cache_evict(Cache *cache, const Key *key, Error *error) {
+    if (!cache_write(cache, drop_one, (void *)key->hex, error))
+        return false;
+    cache_count(cache, COUNTER_evictions, 1);
+    return true;
+}
+
+/* An empty file is made again at the next write. To unlink it would free nothing while it is open.
+ */
+static bool wipe_if_full(Cache *cache) {
+    struct statvfs disk;
+    uv_mutex_lock(&cache->writing);
+    bool wiped = cache->writer.db && statvfs(cache->dir, &disk) == 0 &&
+                 disk.f_bavail * disk.f_frsize < (4 << 20) && cache_empty_file(cache, "") &&
+                 cache_empty_file(cache, "-wal");
+    uv_mutex_unlock(&cache->writing);
+    return wiped;
+}
+
+/* Even to delete rows takes space. Where there is none, the counters are lost too. */
+bool cache_clear(Cache *cache, Error *error) {
+    cache_remove_file(cache, SET_ASIDE);
+    bool cleared = evict_down_to(cache, 0, error);
+    return (cleared && cache_shrink(cache)) || wipe_if_full(cache) || cleared;
+}

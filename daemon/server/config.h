@@ -1,0 +1,20 @@
+/* What this daemon runs with: its settings, each from a flag, the environment or the machine. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "common/places.h"
+#include "common/settings.h"
+#include "common/wire.h"
+
+typedef struct {
+    Arena arena;
+    PlaceHints hints;                  /* from flags */
+    Setting settings[DAEMON_SETTINGS]; /* those from flags are here beforehand */
+    Places places;
+    Gcd__Setting *shown[DAEMON_SETTINGS];
+    bool is_shared; /* with `group` */
+    gid_t group;
+} Config;
+
+bool config_read(Config *config, Error *error);

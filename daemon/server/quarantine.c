@@ -1,0 +1,135 @@
+#include "daemon/server/quarantine.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/file.h"
+#include "common/log.h"
+
+enum { TERM_SECONDS = 24 * 60 * 60, SIGNAL_STACK_BYTES = 64 << 10 };
+
+/* A signal's handler can reach nothing but globals. */
+static const int crashes[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP};
+static struct sigaction earlier[COUNT_OF(crashes)];
+/* The second is for when the cache's disk is full or read-only. */
+static char dirs[2][PATH_MAX + 16];
+static _Thread_local const Key *volatile suspect;
+
+typedef char Path[sizeof dirs[0] + sizeof(Key)];
+
+static const char *path_of(Path path, const char *dir, const char *name) {
+    stpcpy(stpcpy(stpcpy(path, dir), "/"), name);
+    return path;
+}
+
+/* Safe in a signal's handler. */
+static void confine(const Key *key) {
+    Path path;
+    for (size_t i = 0; i < COUNT_OF(dirs); i++) {
+        mkdir(dirs[i], 0700);
+        int file = open(path_of(path, dirs[i], key->hex),
+                        O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0600);
+        if (file >= 0) {
+            close(file);
+            return;
+        }
+    }
+}
+
+/* A signal that another process has sent says nothing about what was being compiled. */
+static void on_crash(int number, siginfo_t *info, void *context) {
+    static const char news[] = "gcd: error: a compiler crashed; now in quarantine: ";
+    (void)context;
+    bool is_fault = info->si_code > 0;
+    if (suspect && (is_fault || info->si_pid == getpid())) {
+        char line[sizeof news + sizeof(Key)];
+        confine(suspect);
+        stpcpy(stpcpy(stpcpy(line, news), suspect->hex), "\n");
+        file_write(STDERR_FILENO, line, strlen(line));
+    }
+    for (size_t i = 0; i < COUNT_OF(crashes); i++)
+        if (crashes[i] == number)
+            sigaction(number, &earlier[i], NULL);
+    if (!is_fault || number == SIGTRAP) /* any other fault comes again by itself */
+        raise(number);
+}
+
+void quarantine_set_up(const Places *places) {
+    snprintf(dirs[0], sizeof dirs[0], "%s/quarantine", places->cache_dir);
+    snprintf(dirs[1], sizeof dirs[1], "%s.quarantine", places->socket);
+    struct sigaction action = {.sa_sigaction = on_crash, .sa_flags = SA_SIGINFO | SA_ONSTACK};
+    for (size_t i = 0; i < COUNT_OF(crashes); i++)
+        sigaction(crashes[i], &action, &earlier[i]);
+}
+
+/* The handler needs a stack of its own, since the crash may be the overflow of the thread's. */
+void quarantine_suspect(const Key *key) {
+    static _Thread_local char stack[SIGNAL_STACK_BYTES];
+    stack_t current;
+    if (key && sigaltstack(NULL, &current) == 0 && (current.ss_flags & SS_DISABLE))
+        sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
+    suspect = key;
+}
+
+void quarantine_overdue(const Key *key, double deadline, Error *error) {
+    confine(key);
+    error_set(error, ERROR_COMPILER,
+              "it was not compiled within GCD_DEADLINE, %g seconds, and is in quarantine as %s",
+              deadline, key->hex);
+    log_line(LOG_ERROR, "a compile has hung: %s", error->message);
+}
+
+static bool is_confined(const char *path) {
+    struct stat file;
+    if (stat(path, &file) != 0)
+        return false;
+    bool expired = time(NULL) - file.st_mtime > TERM_SECONDS;
+    if (expired)
+        unlink(path);
+    return !expired;
+}
+
+bool quarantine_holds(const Key *key) {
+    Path path;
+    return is_confined(path_of(path, dirs[0], key->hex)) ||
+           is_confined(path_of(path, dirs[1], key->hex));
+}
+
+void quarantine_check(Arena *arena, const Key *key) {
+    if (quarantine_holds(key))
+        arena_fail(arena, ERROR_COMPILER,
+                   "the graph has crashed or hung the compiler, and is in quarantine for a day; "
+                   "'gcd-ctl evict %.12s' lifts that",
+                   key->hex);
+}
+
+static size_t visit(const char *prefix, bool lifting) {
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT_OF(dirs); i++) {
+        DIR *dir = opendir(dirs[i]);
+        for (const struct dirent *file; dir && (file = readdir(dir));) {
+            Path path;
+            Key key;
+            if (key_parse(&key, file->d_name) && !strncmp(key.hex, prefix, strlen(prefix)) &&
+                is_confined(path_of(path, dirs[i], key.hex)))
+                count += !lifting || unlink(path) == 0;
+        }
+        if (dir)
+            closedir(dir);
+    }
+    return count;
+}
+
+size_t quarantine_count(void) {
+    return visit("", false);
+}
+
+size_t quarantine_lift(const char *prefix) {
+    return visit(prefix, true);
+}
