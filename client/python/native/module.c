@@ -4,6 +4,10 @@
 
 #include "build_info.h"
 #include "client/lib/daemon.h"
+#include "common/log.h"
+#include "common/plan.h"
+
+#define PLANNED_CAPSULE "torch_gcd.planned"
 
 static PyObject *error_type;
 
@@ -78,30 +82,36 @@ static PyObject *describe(const Program *program) {
                 native_append(&opaque, Py_BuildValue("(Is)", step->call, step->opaque->reason));
         }
     }
-    return Py_BuildValue("{ss si sd sd si si si sN sN sN}", "key", v->compiled->key, "source",
-                         v->compiled->source, "request_seconds", v->request_seconds, "load_seconds",
-                         v->load_seconds, "kernels", kernels, "products", products, "library",
-                         library, "mutated", mutated, "opaque", opaque, "outputs",
-                         describe_outputs(program));
+    return Py_BuildValue("{ss ss si sd sd si si si sN sN sN}", "key", v->compiled->key, "target",
+                         v->options->target, "source", v->compiled->source, "request_seconds",
+                         v->request_seconds, "load_seconds", v->load_seconds, "kernels", kernels,
+                         "products", products, "library", library, "mutated", mutated, "opaque",
+                         opaque, "outputs", describe_outputs(program));
+}
+
+/* The arguments of compile() and plan(). False if it has raised. */
+static bool read_spec(PyObject *args, ProgramSpec *spec, TorchDevice **device) {
+    PyObject *capsule;
+    Py_ssize_t length;
+    *spec = (ProgramSpec){.options = GCD__OPTIONS__INIT};
+    if (!PyArg_ParseTuple(args, "Os#sz", &capsule, &spec->text, &length, &spec->options.target,
+                          &spec->hints.nvrtc_dir))
+        return false;
+    *device = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, DEVICE_CAPSULE);
+    if (capsule == Py_None && !spec->options.target[0])
+        PyErr_SetString(PyExc_ValueError, "a device or a target is needed");
+    spec->length = (size_t)length;
+    spec->device = *device ? (*device)->device : NULL;
+    spec->options.hosted = true;
+    return !PyErr_Occurred();
 }
 
 static PyObject *compile(PyObject *module, PyObject *args) {
     (void)module;
-    ProgramSpec spec = {.options = GCD__OPTIONS__INIT};
-    PyObject *capsule;
-    Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "Os#sz", &capsule, &spec.text, &length, &spec.options.target,
-                          &spec.hints.nvrtc_dir))
+    ProgramSpec spec;
+    TorchDevice *device;
+    if (!read_spec(args, &spec, &device))
         return NULL;
-    if (capsule == Py_None && !spec.options.target[0])
-        return PyErr_Format(PyExc_ValueError, "a device or a target is needed");
-    TorchDevice *device = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, DEVICE_CAPSULE);
-    if (PyErr_Occurred())
-        return NULL;
-    spec.length = (size_t)length;
-    spec.device = device ? device->device : NULL;
-    spec.options.hosted = true;
-
     Error error;
     PyThreadState *thread = PyEval_SaveThread();
     Program *program = program_new(&spec, &error);
@@ -115,6 +125,69 @@ static PyObject *compile(PyObject *module, PyObject *args) {
     }
     PyCapsule_SetContext(result, device);
     return Py_BuildValue("(NN)", result, describe(program));
+}
+
+/* A program with a plan and no kernels, which serves only to be described. */
+typedef struct {
+    ProgramSpec spec;
+    Program program;
+    Variant variant;
+} Planning;
+
+static void ask_for_plan(void *context) {
+    Planning *p = context;
+    Arena *arena = &p->program.arena;
+    Variant *v = p->program.first = &p->variant;
+    Error error;
+    double started = log_clock();
+    if (!places_find(&p->program.places, p->spec.hints, &error))
+        arena_raise(arena, &error);
+    Request *request = daemon_request(arena, GCD__REQUEST__KIND_PLAN);
+    request->plan = MESSAGE(arena, compile);
+    request->plan->graph = graph_parse(arena, p->spec.text, p->spec.length).graph;
+    v->options = request->plan->options = &p->spec.options;
+    v->compiled =
+        daemon_ask(arena, &p->program.places, START_IF_ABSENT, request, GCD__REPLY__KIND_COMPILED)
+            ->compiled;
+    v->artifact = UNPACK(arena, artifact, v->compiled->artifact);
+    plan_validate(arena, v->artifact);
+    v->plans[FORWARD] = v->artifact->forward;
+    v->plans[BACKWARD] = v->artifact->backward;
+    v->request_seconds = log_clock() - started;
+}
+
+static PyObject *plan(PyObject *module, PyObject *args) {
+    Planning p = {0};
+    TorchDevice *device;
+    Error error;
+    if (!read_spec(args, &p.spec, &device))
+        return NULL;
+    if (device && !p.spec.options.target[0])
+        p.spec.options.target = device->device->target;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool planned = arena_try(&p.program.arena, ask_for_plan, &p, &error);
+    PyEval_RestoreThread(thread);
+    PyObject *result = planned ? Py_BuildValue("(NN)", PyCapsule_New(module, PLANNED_CAPSULE, NULL),
+                                               describe(&p.program))
+                               : native_raise(&error, false);
+    arena_free(&p.program.arena);
+    return result;
+}
+
+static PyObject *adopt(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *planned, *compiled;
+    if (!PyArg_ParseTuple(args, "OO", &planned, &compiled) ||
+        !PyCapsule_GetPointer(planned, PLANNED_CAPSULE) ||
+        !PyCapsule_GetPointer(compiled, PROGRAM_CAPSULE))
+        return NULL;
+    PyCapsule_SetPointer(planned, PyCapsule_GetPointer(compiled, PROGRAM_CAPSULE));
+    PyCapsule_SetContext(planned, PyCapsule_GetContext(compiled));
+    PyCapsule_SetName(planned, PROGRAM_CAPSULE);
+    PyCapsule_SetDestructor(planned, free_program);
+    PyCapsule_SetName(compiled, NULL);
+    PyCapsule_SetDestructor(compiled, NULL);
+    Py_RETURN_NONE;
 }
 
 typedef struct {
@@ -165,6 +238,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef methods[] = {
         {"open_device", open_device, METH_VARARGS},
         {"compile", compile, METH_VARARGS},
+        {"plan", plan, METH_VARARGS},
+        {"adopt", adopt, METH_VARARGS},
         {"run", native_run, METH_VARARGS},
         {"ops", ops, METH_VARARGS},
         {"count", count, METH_VARARGS},

@@ -14,10 +14,11 @@ from torch_gcd._errors import GcdError, NotDirect, fall_back
 from torch_gcd._graph import leaves
 from torch_gcd._rules import Rules
 from torch_gcd._runner import NotRun
+from torch_gcd._wait import Switch
 
 # Inductor's modes are accepted, so that a script need change only its backend.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_OPTIONS = ("route", "op_rules")
+_OPTIONS = ("route", "op_rules", "wait")
 _ROUTES = ("auto", "direct", "aot")
 
 
@@ -76,6 +77,8 @@ def gcd(
         _require_known("option", name, _OPTIONS)
     route, rules = options.get("route", "auto"), Rules(options.get("op_rules"))
     _require_known("route", route, _ROUTES)
+    wait = options.get("wait", True)
+    _require_known("value of wait", wait, (True, False))
 
     device = choose_device(module)
     if device is None:
@@ -83,7 +86,8 @@ def gcd(
         _mention_cpu_graphs()
         return module.forward
     try:
-        compiled = _compile(module, inputs, device, route, rules)
+        with _daemon.deferring(not wait) as pending:
+            compiled = _compile(module, inputs, device, route, rules)
     except _private.RestartAnalysis:
         raise
     except Exception as error:
@@ -97,4 +101,4 @@ def gcd(
             fall_back(error)
         return module.forward(*args)
 
-    return run
+    return Switch(module.forward, run, pending) if pending else run

@@ -4,6 +4,10 @@ import functools
 import logging
 import os
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
@@ -18,6 +22,7 @@ if os.environ.get("GCD_LOG", "").lower() in ("info", "debug"):
     log.addHandler(logging.StreamHandler())
 
 _EMULATOR = -1
+_OUTCOMES = ("misses", "hits", "joined")
 
 
 class Refused(GcdError):
@@ -69,6 +74,65 @@ def _open(device: torch.device) -> object:
         return _native.open_device(ordinal, _private.shim_library(device))
 
 
+class Pending:
+    """A program whose plan is known, and whose kernels a thread is waiting for.
+
+    The thread loads nothing: on a GPU that could spoil another's capture, or meet a collective.
+    """
+
+    def __init__(self, program: object, source: str, device: torch.device, target: str) -> None:
+        self._program, self._device, self._request = program, device, (source, target, nvrtc_dir())
+        self._error: _native.Error | None = None
+        self._thread = threading.Thread(target=self._ask, name="gcd", daemon=True)
+        self._thread.start()
+
+    def _ask(self) -> None:
+        try:
+            _native.compile(None, *self._request)
+        except _native.Error as error:
+            self._error = error
+
+    def is_ready(self) -> bool:
+        return not self._thread.is_alive()
+
+    def load(self) -> None:
+        """Waits if need be. Afterwards the program can run."""
+        with _stats.timed("request"):
+            self._thread.join()
+        if self._error:
+            raise explain(self._error)
+        try:
+            loaded, summary = _native.compile(_open(self._device), *self._request)
+        except _native.Error as error:
+            raise explain(error) from None
+        _native.adopt(self._program, loaded)
+        _stats.add("request_seconds", summary["request_seconds"])
+        _stats.add("load_seconds", summary["load_seconds"])
+
+
+_pending: ContextVar[list[Pending] | None] = ContextVar("pending", default=None)
+
+
+@contextmanager
+def deferring(enabled: bool) -> Iterator[list[Pending]]:
+    """Within it, a graph that misses is only planned, and joins the list."""
+    pending: list[Pending] = []
+    token = _pending.set(pending if enabled else None)
+    try:
+        yield pending
+    finally:
+        _pending.reset(token)
+
+
+def _request(source: str, device: torch.device, target: str) -> tuple[object, "_native.Summary"]:
+    if (pending := _pending.get()) is not None:
+        program, summary = _native.plan(_open(device), source, target, nvrtc_dir())
+        if _OUTCOMES[summary["source"]] == "misses":
+            pending.append(Pending(program, source, device, summary["target"]))
+            return program, summary
+    return _native.compile(_open(device), source, target, nvrtc_dir())
+
+
 def compile_graph(
     source: str, device: torch.device, graph: Graph | None = None
 ) -> tuple[object, "_native.Summary"]:
@@ -76,10 +140,10 @@ def compile_graph(
     named = os.environ.get("GCD_TARGET", "")
     target = named if device.type == "cuda" and named != "emu" else ""
     try:
-        program, summary = _native.compile(_open(device), source, target, nvrtc_dir())
+        program, summary = _request(source, device, target)
     except _native.Error as error:
         raise explain(error, graph) from None
-    outcome = ("misses", "hits", "joined")[summary["source"]]
+    outcome = _OUTCOMES[summary["source"]]
     _stats.add(outcome)
     _stats.add("request_seconds", summary["request_seconds"])
     _stats.add("load_seconds", summary["load_seconds"])

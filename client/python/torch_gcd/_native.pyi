@@ -12,6 +12,7 @@ class Error(Exception):
 
 class Summary(TypedDict):
     key: str
+    target: str
     source: int  # 0 miss, 1 hit, 2 joined
     request_seconds: float
     load_seconds: float
@@ -30,6 +31,13 @@ def open_device(ordinal: int, library: str, /) -> object: ...
 def compile(
     device: object | None, text: str, target: str, nvrtc_dir: str | None, /
 ) -> tuple[object, Summary]: ...
+
+# As compile(), but it does not wait for kernels. The program cannot run until it has adopted one
+# that compile() has made of the same text, which is then spent.
+def plan(
+    device: object, text: str, target: str, nvrtc_dir: str | None, /
+) -> tuple[object, Summary]: ...
+def adopt(planned: object, compiled: object, /) -> None: ...
 
 # An output is a tensor's capsule, an integer, None, or an alias: (kind, origin, sizes, strides,
 # offset). It consumes the capsules among the inputs.

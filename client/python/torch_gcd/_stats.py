@@ -9,6 +9,7 @@ _COUNTS = (
     "direct",
     "via_aot",
     "fallbacks",
+    "early_calls",
     "opaque_steps",
     "misses",
     "hits",

@@ -1,0 +1,134 @@
+"""options={"wait": False}: uncompiled until the kernels are there, and compiled from then on."""
+
+import itertools
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch_gcd
+from support import programs
+from support.programs import wait_until
+from torch.utils.checkpoint import checkpoint
+from torch_gcd import _daemon, _native
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def gate(monkeypatch, tmp_path):
+    """An empty cache, and kernels that are asked for only once the gate is set."""
+    site, gate, ask = (
+        programs.Site(tmp_path, programs.installed_dir() / "bin"),
+        threading.Event(),
+        _daemon.Pending._ask,
+    )
+    for name, value in site.settings.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(_daemon.Pending, "_ask", lambda pending: gate.wait() and ask(pending))
+    yield gate
+    gate.set()
+    site.close()
+
+
+def early_calls():
+    return torch_gcd.stats()["early_calls"]
+
+
+def until_switched(step):
+    def has_switched():
+        before = early_calls()
+        step()
+        return early_calls() == before
+
+    wait_until(has_switched, "it switches over")
+
+
+def layer(x, calls):
+    calls.add_(1)
+    return (x * x).sin()
+
+
+@pytest.mark.parametrize("route", ["direct", "aot"])
+def test_runs_uncompiled_and_then_switches_over(gate, route):
+    x, calls = torch.randn(5, device=DEVICE, requires_grad=True), torch.zeros(1, device=DEVICE)
+    counter, nodes = itertools.count(1), []
+
+    def step():
+        y = compiled(x, calls)
+        nodes.append(y.grad_fn.name())
+        gradient = torch.autograd.grad(y.sum(), x)[0]
+        expected = ((x * x).sin(), 2 * x * (x * x).cos(), next(counter))
+        torch.testing.assert_close((y, gradient, int(calls)), expected)
+
+    options, before = {"wait": False, "route": route}, early_calls()
+    compiled = torch.compile(layer, backend="gcd", options=options)
+    step(), step()
+    assert early_calls() == before + 2 and nodes == ["SinBackward0"] * 2
+    gate.set()
+    until_switched(step)
+    assert nodes[-1] != "SinBackward0"
+
+    gate.clear()
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="gcd", options=options)
+    step()
+    assert nodes[-1] != "SinBackward0", "a hit is used at once"
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_call_waits(gate, reentrant):
+    compiled = torch.compile(
+        lambda x: torch.nn.functional.dropout(x, 0.5), backend="gcd", options={"wait": False}
+    )
+    x, before = torch.ones(64, device=DEVICE, requires_grad=True), early_calls()
+    gate.set()
+    y = checkpoint(compiled, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert early_calls() == before and torch.equal(x.grad, y)
+
+
+def test_late_failure_raises_or_falls_back(gate, monkeypatch):
+    def fail(*_):
+        raise _native.Error("NVRTC gave up", 5, -1, False)
+
+    x, fallbacks = torch.randn(3, device=DEVICE), torch_gcd.stats()["fallbacks"]
+    compiled = torch.compile(torch.cos, backend="gcd", options={"wait": False})
+    compiled(x)
+    monkeypatch.setattr(_native, "compile", fail)
+    gate.set()
+    with pytest.raises(torch_gcd.GcdError, match="NVRTC gave up"):
+        until_switched(lambda: compiled(x))
+    monkeypatch.delenv("GCD_STRICT")
+    with pytest.warns(torch_gcd.GcdWarning, match="NVRTC gave up"):
+        assert all(torch.equal(compiled(x), x.cos()) for _ in range(2))
+    assert torch_gcd.stats()["fallbacks"] == fallbacks + 1
+
+
+LEAVES_EARLY = """
+import os, torch, torch_gcd
+compiled = torch.compile(torch.sin, backend="gcd", options={"wait": False})
+compiled(torch.ones(3))
+while not os.path.exists("gate.reached"):
+    compiled(torch.ones(3))
+if os.fork() == 0:  # as a DataLoader's worker would
+    torch_gcd._native.ops(torch_gcd._install.nvrtc_dir())
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.full
+def test_neither_a_forked_child_nor_exit_waits_for_a_compile(tmp_path):
+    site = programs.Site(tmp_path, programs.installed_dir() / "bin")
+    gate = programs.gated_compiler(site)
+    try:
+        environment = site.environment(GCD_TARGET="emu")
+        subprocess.run(
+            [sys.executable, "-c", LEAVES_EARLY], env=environment, cwd=tmp_path, check=True
+        )
+        assert site.stats()["queued"] == 1
+    finally:
+        gate.touch()
+        site.close()
