@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _admission, _daemon, _private, _stats
+from torch_gcd import _admission, _conventions, _daemon, _private, _stats
 from torch_gcd._errors import GcdError, NotDirect
 from torch_gcd._graph import Call, Graph, Value, by_name, leaves, map_leaves, values_in
 from torch_gcd._rules import Rules, Way, has_rule
@@ -39,18 +39,21 @@ def _is_number(constant: torch.Tensor) -> bool:
     return not _private.is_fake(constant) and constant.is_cpu and constant.numel() == 1
 
 
+def _is(size: Any, *numbers: int) -> bool:
+    """Comparing a symbolic size would add a guard."""
+    return isinstance(size, int) and size in numbers
+
+
 def _masks_rows(mask: torch.Tensor | None) -> bool:
     strides = mask.stride() if mask is not None and mask.dtype == torch.bool else ()
-    return any(isinstance(stride, int) and not stride for stride in strides[-1:])
+    return bool(strides) and _is(strides[-1], 0)
 
 
 def _refuse_overlapping_write(call: Call) -> None:
     """Most ops reject it in eager, and neither tracing nor AOTAutograd does. So eager must run."""
     for target in call.writes:
-        if any(
-            str(stride) == "0" and str(size) not in ("0", "1")
-            for size, stride in zip(target.sizes, target.strides, strict=True)
-        ):
+        dims = zip(target.sizes, target.strides, strict=True)
+        if any(_is(stride, 0) and not _is(size, 0, 1) for size, stride in dims):
             raise GcdError(f"{call.op} writes to a tensor whose elements share memory")
 
 
@@ -104,14 +107,18 @@ class _Recorder(_private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        if func is aten.scaled_dot_product_attention.default:
-            return self.attend(by_name(func, args, kwargs))
         way = self.rules.lookup(func, self.node).way
+        if way is Way.EXPAND and func is aten.scaled_dot_product_attention.default:
+            return self.attend(by_name(func, args, kwargs))
         if way is Way.EXPAND:
             return _private.expand(self, func, args, kwargs, self.on_gpu)
+        if _conventions.differs(func) and any(map(self.needs_gradient, leaves((args, kwargs)))):
+            with self:
+                return _conventions.restate(func, args, kwargs)
         if func is aten.lift_fresh.default and _is_number(args[0]):
             result = func(*args)
-            self.numbers[id(result)] = result, _private.number_in(args[0])
+            with _private.outside_tracing():
+                self.numbers[id(result)] = result, args[0].item()
             return result
         op, operands, named = self.restate(func, args, kwargs)
         with _private.with_symbolic_sizes() if self.is_symbolic else nullcontext():
@@ -129,6 +136,9 @@ class _Recorder(_private.TorchDispatchMode):
 
     def is_tracked(self, leaf: Any) -> bool:
         return id(leaf) in self.values and self.values[id(leaf)].history.tracked
+
+    def needs_gradient(self, leaf: Any) -> bool:
+        return torch.is_grad_enabled() and self.is_tracked(leaf)
 
     def attend(self, named: dict[str, Any]) -> Any:
         """Which kernel computes attention is PyTorch's to decide, by what it would see in eager."""
@@ -246,6 +256,7 @@ def record(
     with _stats.timed("record"):
         final_grad_mode = _admission.check(module, inputs)
         _daemon.known_ops()
+        _conventions.clamps_are_strict()
         held = list(_admission.attributes(module).values())
         try:
             graph = _record(module, [*inputs, *held], device, rules)

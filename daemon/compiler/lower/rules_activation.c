@@ -8,7 +8,11 @@ static Node *narrow(Site *s, Node *result) {
     return cast(s, result, arg_tensor(s, 0)->dtype);
 }
 
-static Node *one_plus_exp_minus(Site *s, Node *x) {
+Node *formula_exp(const Site *s, Node *x, DType ends_in) {
+    return op1(s, x->dtype == F32 && dtype_info(ends_in)->bytes == 2 ? OP_QUICK_EXP : OP_EXP, x);
+}
+
+static Node *one_plus_exp_minus(const Site *s, Node *x) {
     return kop(s, OP_ADD, 1, op1(s, OP_EXP, op1(s, OP_NEG, x)));
 }
 
@@ -16,7 +20,7 @@ static Node *between(Site *s, Node *x, double low, double high) {
     return opk(s, OP_MIN, opk(s, OP_MAX, x, low), high);
 }
 
-static Node *logistic(Site *s, Node *x) {
+static Node *logistic(const Site *s, Node *x) {
     return kop(s, OP_DIV, 1, one_plus_exp_minus(s, x));
 }
 
@@ -24,10 +28,12 @@ static Node *is_inside(Site *s, Node *x, double low, double high) {
     return op2(s, OP_AND, kop(s, OP_LT, low, x), opk(s, OP_LT, x, high));
 }
 
-/* Like sigmoid, it is differentiated from its result, which the next layer keeps anyway. */
+/* Like sigmoid, it is differentiated from its result, which the next layer keeps anyway. But a
+ * norm's gradient reads the norm's input, from which the sign follows without a further read. */
 static Node *relu(Site *s) {
     Node *x = arg_tensor(s, 0), *y = narrow(s, opk(s, OP_MAX, widen(s, x), 0));
-    return site_slope(s, y, x, NULL, opk(s, OP_XOR, opk(s, OP_LE, widen(s, y), 0), 1));
+    Node *closed = opk(s, OP_LE, widen(s, formula_is_norm(x) ? x : y), 0);
+    return site_slope(s, y, x, NULL, opk(s, OP_XOR, closed, 1));
 }
 
 static Node *sigmoid(Site *s) {
@@ -52,8 +58,9 @@ static Node *gelu(Site *s) {
         half_rise = mul(s, kop(s, OP_SUB, 1, mul(s, curve, curve)),
                         opk(s, OP_ADD, opk(s, OP_MUL, square, 1.5 * beta * kappa), beta / 2));
     } else if (!strcmp(approximation, "none")) {
-        curve = op1(s, OP_ERF, opk(s, OP_MUL, x, M_SQRT1_2));
-        half_rise = opk(s, OP_MUL, op1(s, OP_EXP, opk(s, OP_MUL, square, -0.5)), beta / 2);
+        DType dtype = arg_tensor(s, 0)->dtype;
+        curve = op1(s, dtype == x->dtype ? OP_ERF : OP_QUICK_ERF, opk(s, OP_MUL, x, M_SQRT1_2));
+        half_rise = opk(s, OP_MUL, formula_exp(s, opk(s, OP_MUL, square, -0.5), dtype), beta / 2);
     } else {
         INVALID(s, "the approximation must be \"none\" or \"tanh\"");
     }
@@ -138,15 +145,14 @@ static Node *glu(Site *s) {
     return narrow(s, mul(s, ir_slice(s->p, x, dim, ir_int(s->p, 0), half, one), gate));
 }
 
-static Node *log_sigmoid(Site *s) {
-    Node *x = arg_float(s, 0);
-    return narrow(
-        s, site_slope(s, formula_log_sigmoid(s, x), x, logistic(s, op1(s, OP_NEG, x)), NULL));
-}
-
 Node *formula_log_sigmoid(const Site *s, Node *x) {
     Node *tail = op1(s, OP_LOG1P, op1(s, OP_EXP, op1(s, OP_NEG, op1(s, OP_ABS, x))));
-    return op2(s, OP_SUB, opk(s, OP_MIN, x, 0), tail);
+    Node *y = op2(s, OP_SUB, opk(s, OP_MIN, x, 0), tail);
+    return site_slope(s, y, x, logistic(s, op1(s, OP_NEG, x)), NULL);
+}
+
+static Node *log_sigmoid(Site *s) {
+    return narrow(s, formula_log_sigmoid(s, arg_float(s, 0)));
 }
 
 const Rule activation_rules[] = {
