@@ -191,6 +191,9 @@ static void roll_back(Database *db) {
 void cache_view_end(const CacheView *view) {
     note_damage(view->cache, view->db);
     roll_back(view->db);
+    /* The next report may be weeks away, and an open file keeps its space even if it is deleted. */
+    if (view->db == &view->cache->readers[FOR_REPORTS])
+        database_close(view->db);
 }
 
 void cache_require_read(const CacheView *view) {

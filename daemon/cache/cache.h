@@ -34,7 +34,8 @@ bool cache_store(Cache *cache, const CacheEntry *entry, Error *error);
 void cache_count(Cache *cache, Counter counter, int64_t amount);
 /* Counts how a request ended: as one of hits, joined, misses and failures. `key` may be NULL. */
 void cache_note(Cache *cache, const Requester *requester, const Key *key, Counter outcome);
-void cache_flush(Cache *cache);
+/* It also makes the cache fit its cap. False if it must be called again for that. */
+bool cache_flush(Cache *cache);
 
 bool cache_zero(Cache *cache, Error *error);
 bool cache_clear(Cache *cache, Error *error);

@@ -1,9 +1,11 @@
 /* Keeping the cache within its cap. The cap covers the database, its log and a file set aside. */
 #include <sys/statvfs.h>
 
+#include "common/log.h"
 #include "daemon/cache/internal.h"
 
 enum { SLICE = 32 /* entries that one transaction drops */ };
+static const double TRIM_SECONDS = 0.2; /* for which a store may have to wait */
 
 int64_t cache_disk_bytes(const Cache *cache) {
     return cache_file_bytes(cache, "") + cache_file_bytes(cache, "-wal") +
@@ -68,24 +70,28 @@ bool cache_shrink(Cache *cache) {
     return done;
 }
 
-static bool evict_down_to(Cache *cache, int64_t budget, Error *error) {
+/* Returns whether there may be more to evict. It clears the error if there is none. */
+static bool evict_slice(Cache *cache, int64_t budget, Error *error) {
     Eviction e = {budget};
-    do {
-        if (!cache_write(cache, drop_oldest, &e, error))
-            return false;
-        cache_count(cache, COUNTER_evictions, e.dropped);
-    } while (e.dropped == SLICE);
-    return true;
+    if (!cache_write(cache, drop_oldest, &e, error))
+        return false;
+    error->code = ERROR_NONE;
+    cache_count(cache, COUNTER_evictions, e.dropped);
+    return e.dropped == SLICE;
 }
 
-void cache_trim(Cache *cache) {
+bool cache_trim(Cache *cache) {
     Error ignored;
     if (cache_disk_bytes(cache) <= cache_budget(cache))
-        return;
+        return true;
     cache_remove_file(cache, SET_ASIDE);
-    if (evict_down_to(cache, cache_budget(cache), &ignored) &&
-        cache_disk_bytes(cache) > cache->max_bytes)
+    for (double end = log_clock() + TRIM_SECONDS;
+         evict_slice(cache, cache_budget(cache), &ignored);)
+        if (log_clock() > end)
+            return false;
+    if (cache_disk_bytes(cache) > cache->max_bytes)
         cache_shrink(cache);
+    return true;
 }
 
 static void drop_one(Database *db, void *key) {
@@ -116,6 +122,8 @@ static bool wipe_if_full(Cache *cache) {
 /* Even to delete rows takes space. Where there is none, the counters are lost too. */
 bool cache_clear(Cache *cache, Error *error) {
     cache_remove_file(cache, SET_ASIDE);
-    bool cleared = evict_down_to(cache, 0, error);
+    while (evict_slice(cache, 0, error))
+        continue;
+    bool cleared = !error->code;
     return (cleared && cache_shrink(cache)) || wipe_if_full(cache) || cleared;
 }

@@ -69,5 +69,6 @@ void cache_read_counts(Cache *cache, Database *db, int64_t counts[COUNTER_COUNT]
 int64_t cache_disk_bytes(const Cache *cache);
 /* What the cap leaves for the database itself. */
 int64_t cache_budget(const Cache *cache);
-/* Evicts the least recently used entries until the files fit the cap. */
-void cache_trim(Cache *cache);
+/* Evicts the least recently used entries until the files fit the cap. False if that takes long, and
+ * it must be called again. */
+bool cache_trim(Cache *cache);

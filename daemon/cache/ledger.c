@@ -112,10 +112,10 @@ static bool settle(Cache *cache, void (*change)(Database *db, void *batch), Erro
     return written;
 }
 
-void cache_flush(Cache *cache) {
+bool cache_flush(Cache *cache) {
     Error ignored;
     settle(cache, write_batch, &ignored);
-    cache_trim(cache);
+    return cache_trim(cache);
 }
 
 static void write_zeros(Database *db, void *batch) {

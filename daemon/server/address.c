@@ -81,20 +81,33 @@ static bool bind_socket(Address *address, const Config *config, Error *error) {
     return true;
 }
 
+static ino_t inode_at(const char *path) {
+    struct stat file;
+    return lstat(path, &file) == 0 ? file.st_ino : 0;
+}
+
 /* A manager sees to it that one daemon runs, and may not let it write beside the socket. */
 bool address_claim(Address *address, const Config *config, bool *taken, Error *error) {
     memcpy(address->path, config->places.socket, sizeof address->path);
-    return (take_lock(address, taken, error) || address->managed) &&
-           (address->inherited || bind_socket(address, config, error));
+    bool claimed = (take_lock(address, taken, error) || address->managed) &&
+                   (address->inherited || bind_socket(address, config, error));
+    address->inode = inode_at(address->path);
+    return claimed;
+}
+
+bool address_is_ours(const Address *address) {
+    return address->managed || inode_at(address->path) == address->inode;
 }
 
 void address_give_up(Address *address) {
     char path[PATH_MAX + 8];
+    struct stat lock;
     if (address->socket < 0)
         return;
+    if (!address->managed && address_is_ours(address))
+        unlink(address->path);
+    if (fstat(address->lock, &lock) == 0 && lock.st_nlink)
+        unlink(lock_path(path, address));
     close(address->socket);
     address->socket = -1;
-    if (!address->managed)
-        unlink(address->path);
-    unlink(lock_path(path, address));
 }

@@ -148,12 +148,15 @@ static void answer(Task *task) {
         connection_reply(c, c->reply);
 }
 
-void office_take(Connection *c) {
+void office_admit(Connection *c) {
     size_t kind = c->inquiry.request->kind_case;
     if (kind >= COUNT_OF(errands) || !errands[kind].serve)
         arena_fail(&c->arena, ERROR_UNSUPPORTED, "gcdd %s does not know this request", GCD_VERSION);
     if (errands[kind].access == OWNER)
         request_require_owner(c);
+}
+
+void office_take(Connection *c) {
     c->task = (Task){run, answer};
     workers_submit(c->server->pools[OFFICE], &c->task, NULL);
 }

@@ -154,7 +154,7 @@ static void dispatch(void *context) {
     case GCD__REQUEST__KIND_OPS: serve_ops(c); break;
     case GCD__REQUEST__KIND_COUNT: serve_count(c, request->count); break;
     case GCD__REQUEST__KIND_STOP: serve_stop(c); break;
-    default: office_take(c);
+    default: office_admit(c);
     }
 }
 
@@ -166,8 +166,11 @@ static void serve(Task *task) {
     cache_count(c->server->cache, COUNTER_requests, compiles);
     c->arena.limit = MAX_REQUEST_BYTES;
     if (!error.code && connection_hold_request(c, &error) &&
-        arena_try(&c->arena, dispatch, c, &error))
+        arena_try(&c->arena, dispatch, c, &error)) {
+        if (c->stage == ANSWERING) /* neither answered nor queued */
+            office_take(c);
         return;
+    }
     if (compiles)
         cache_note(c->server->cache, &c->requester, NULL, COUNTER_failures);
     connection_fail(c, &error);

@@ -48,11 +48,14 @@ static void never_warm(Task *task) {
 }
 
 static void flush(Task *task) {
-    cache_flush(CONTAINER_OF(task, Server, flushing)->cache);
+    Server *server = CONTAINER_OF(task, Server, flushing);
+    server->cache_fits = cache_flush(server->cache);
 }
 
 static void flushed(Task *task) {
-    CONTAINER_OF(task, Server, flushing)->flush_running = false;
+    Server *server = CONTAINER_OF(task, Server, flushing);
+    server->flush_running = false;
+    server->flush_due |= !server->cache_fits;
 }
 
 /* Stopping */
@@ -122,6 +125,9 @@ static void keep_house(uv_timer_t *timer) {
     bool idle = !is_working(server) && !fleet_busy(server->fleet);
     if (server->phase != SERVING) {
         see_clients_out(server, quiet);
+    } else if (!address_is_ours(&server->address)) {
+        log_line(LOG_WARNING, "stopping, since %s has been removed", server->address.path);
+        server_stop(server);
     } else if (hung >= (idle ? 1 : MOST_HUNG)) {
         log_line(LOG_WARNING, "restarting, to be rid of %d hung compile%s", hung,
                  hung > 1 ? "s" : "");

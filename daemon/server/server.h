@@ -48,6 +48,7 @@ typedef struct {
     Fleet *fleet; /* NULL without a remote tier */
     Workers *pools[POOLS];
     Task warming, flushing;
+    bool cache_fits; /* what the last flush found */
     Key warming_key;
     Phase phase;
     bool flush_due, flush_running, accept_due, is_tidy;
@@ -117,8 +118,11 @@ void request_require_owner(Connection *connection);
 void request_reply_compiled(Connection *connection, const CacheEntry *entry,
                             Gcd__Compiled__Source source, const char *uncached);
 
-/* office.c: reports, and orders that change the cache. It fails the arena for any other request. */
+/* office.c: reports, and orders that change the cache. */
 
+/* Fails the arena unless the request is one of them, and its sender may make it. */
+void office_admit(Connection *connection);
+/* The arena passes to another thread, so this must not be called under its arena_try(). */
 void office_take(Connection *connection);
 
 /* builds.c and drafts.c. Each answers the connection later, or fails its arena now. */

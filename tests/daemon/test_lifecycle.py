@@ -51,6 +51,17 @@ def test_stale_socket_is_replaced(site):
     assert site.stats()["pid"] != pid
 
 
+@pytest.mark.parametrize("pattern", ["gcd.sock", "gcd.sock*"])
+def test_daemon_whose_socket_is_removed_makes_way(site, pattern):
+    old = site.start("gcdd")
+    wait_until(site.socket.exists, "it listens")
+    assert site.stats()["pid"] == old.pid
+    for file in site.directory.glob(pattern):
+        file.unlink()
+    new = site.stats()["pid"]
+    assert b"has been removed" in old.communicate()[1] and site.stats()["pid"] == new
+
+
 def test_suspended_daemon_is_not_replaced(site):
     pid = site.stats()["pid"]
     os.kill(pid, signal.SIGSTOP)

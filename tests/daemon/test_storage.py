@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 from support import wire
-from support.programs import chain, distinct_ops
+from support.programs import chain, distinct_ops, wait_until
 
 
 def graph(number):
@@ -57,7 +57,9 @@ def test_lower_cap_and_clear_give_space_back(hosts):
     host.run("gcd-ctl", "stop")
     assert bytes_on_disk(host) > 4e6
     host.settings["GCD_MAX_SIZE"] = "1 MiB"
-    assert host.stats()["disk_bytes"] <= 2**20 and host.compile(graph(79)) == ["hit"]
+    host.run("gcdd", "--detach")
+    wait_until(lambda: bytes_on_disk(host) <= 2**20, "it has shrunk")
+    assert host.compile(graph(79)) == ["hit"]
     host.run("gcd-ctl", "clear")
     assert host.stats()["entries"] == 0 and bytes_on_disk(host) < 200e3
 

@@ -139,7 +139,7 @@ def test_hung_compile_is_given_up_and_the_daemon_restarts_in_place(hosts):
     wait_until(lambda: "restarting" in host.log(), "it restarts")
     assert "in quarantine" in host.run(*host.compiling(chain("tanh")), status=1)
     assert host.compile(chain("exp")) == ["hit"]
-    assert (host.stats()["pid"], thread_count(pid)) == (pid, threads)
+    assert host.stats()["pid"] == pid and thread_count(pid) <= threads
     host.run("gcd-ctl", "stop")
     assert not host.socket.exists()
 

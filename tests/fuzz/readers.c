@@ -77,7 +77,7 @@ static void compile_text(void *context) {
     Trial *t = context;
     Options options = GCD__OPTIONS__INIT;
     options.target = "sm_90";
-    options.hosted = t->input.len % 2;
+    options.hosted = t->input.len % 2 == 0;
     const Graph *graph = graph_parse(&t->arena, (char *)t->input.data, t->input.len).graph;
     graph_validate(&t->arena, graph);
     compile(&t->arena, graph, &options, NULL);
