@@ -91,7 +91,7 @@ def test_kills_under_load_lose_nothing_and_fail_nobody(hosts, kills):
 
 @pytest.mark.parametrize("misdeed", ["abort", "overflow"])
 def test_kernel_that_crashes_nvrtc_is_quarantined(host, misdeed):
-    host.settings["ASAN_OPTIONS"] = "handle_segv=0"
+    host.settings |= dict.fromkeys(["ASAN_OPTIONS", "TSAN_OPTIONS"], "handle_segv=0")
     (host.directory / misdeed).write_text("tanh")
     for graph in (chain("tanh"), "allow tf32\n" + chain("tanh")):
         complaint = host.run(*host.compiling(graph), status=1)
