@@ -8,6 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
+enum { FAILED = 6 }; /* NVRTC_ERROR_COMPILATION */
+
 static FILE *open_file(const char *name, const char *mode) {
     char path[4096];
     snprintf(path, sizeof path, "%s/%s", getenv("FAKE_NVRTC"), name);
@@ -55,7 +57,7 @@ int nvrtcCompileProgram(const char *program) {
         abort();
     while (is_told_to("hang", program))
         usleep(5000);
-    return is_told_to("overflow", program) ? descend("!") : is_told_to("fail", program);
+    return is_told_to("overflow", program) ? descend("!") : FAILED * is_told_to("fail", program);
 }
 
 int nvrtcGetCUBINSize(const char *program, size_t *size) {
@@ -86,8 +88,8 @@ int nvrtcGetProgramLog(void) {
     return 0;
 }
 
-const char *nvrtcGetErrorString(void) {
-    return "it was told to fail";
+const char *nvrtcGetErrorString(int result) {
+    return result == FAILED ? "it was told to fail" : "out of memory";
 }
 
 int nvrtcVersion(int *major, int *minor) {

@@ -58,6 +58,7 @@ def memory_of(pid, field):
     return int(status.split(f"{field}:")[1].split()[0]) << 10
 
 
+@pytest.mark.full
 def test_frame_that_swells_is_refused_within_bounded_memory(plain):
     with wire.Client(plain) as client:
         reply = client.ask(compile_request(message((4, b"")) * 10_000_000))

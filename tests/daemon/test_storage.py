@@ -155,7 +155,9 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize("running", [False, True], ids=["stopped", "running"])
+@pytest.mark.parametrize(
+    "running", [pytest.param(False, marks=pytest.mark.full), True], ids=["stopped", "running"]
+)
 @pytest.mark.parametrize("harm", HARMS)
 def test_damaged_database_is_rebuilt(host, harm, running):
     host.compile(graph(0))

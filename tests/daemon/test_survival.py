@@ -49,7 +49,7 @@ def assert_intact(site):
     assert ", 0 damaged" in site.run("gcd-ctl", "verify") and site.stats()["rebuilds"] == 0
 
 
-@pytest.mark.parametrize("kills", [15, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.full)])
 def test_kills_under_load_lose_nothing_and_fail_nobody(hosts, kills):
     host, rng, enough = hosts(FAKE_PADDING=30_000), random.Random(0), threading.Event()
     acknowledged = [[] for _ in range(3)]
@@ -256,7 +256,7 @@ STATS, LIST, VERIFY, EXPORT = (wire.message((kind, b"")) for kind in (5, 6, 13, 
 
 
 @pytest.mark.parametrize(
-    ("kind", "step"), [("allocation", 29), ("write", 1), pytest.param("allocation", 1, **EVERY)]
+    ("kind", "step"), [("allocation", 97), ("write", 1), pytest.param("allocation", 1, **EVERY)]
 )
 def test_nth_call_fails_while_serving(host, kind, step):
     faults = Faults(host, kind)

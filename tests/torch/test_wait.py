@@ -50,7 +50,7 @@ def layer(x, calls):
     return (x * x).sin()
 
 
-@pytest.mark.parametrize("route", ["direct", "aot"])
+@pytest.mark.parametrize("route", ["direct", pytest.param("aot", marks=pytest.mark.full)])
 def test_runs_uncompiled_and_then_switches_over(gate, route):
     x, calls = torch.randn(5, device=DEVICE, requires_grad=True), torch.zeros(1, device=DEVICE)
     counter, nodes = itertools.count(1), []
