@@ -31,7 +31,7 @@ def test_foreground_daemon(site):
 
 
 def test_many_first_clients_start_one_daemon(site):
-    clients = [site.start("gcd-stat") for _ in range(24)]
+    clients = [site.start("gcd-stat") for _ in range(64)]
     answers = {client.communicate() for client in clients}
     assert len(answers) == 1 and b"pid" in answers.pop()[0]
 
@@ -49,6 +49,17 @@ def test_stale_socket_is_replaced(site):
     pid = site.stats()["pid"]
     os.kill(pid, signal.SIGKILL)
     assert site.stats()["pid"] != pid
+
+
+@pytest.mark.parametrize("pattern", ["gcd.sock", "gcd.sock*"])
+def test_daemon_whose_socket_is_removed_makes_way(site, pattern):
+    old = site.start("gcdd")
+    wait_until(site.socket.exists, "it listens")
+    assert site.stats()["pid"] == old.pid
+    for file in site.directory.glob(pattern):
+        file.unlink()
+    new = site.stats()["pid"]
+    assert b"has been removed" in old.communicate()[1] and site.stats()["pid"] == new
 
 
 def test_suspended_daemon_is_not_replaced(site):
