@@ -80,6 +80,7 @@ daemon_sources = files(
   'daemon/server/kernels.c',
   'daemon/server/office.c',
   'daemon/server/quarantine.c',
+  'daemon/server/recent.c',
   'daemon/server/requests.c',
   'daemon/server/server.c',
   'daemon/server/workers.c',

@@ -121,6 +121,7 @@ static void check_step(const Checker *c, const Step *step) {
 static void check_exprs(const Checker *c) {
     for (size_t i = 0; i < c->plan->n_exprs; i++) {
         const SizeExpr *e = c->plan->exprs[i];
+        REQUIRE(c, (unsigned)e->op <= GCD__SIZE_EXPR__OP__MAX, "a size has an unknown operator");
         if (e->op == GCD__SIZE_EXPR__OP__SYMBOL) {
             REQUIRE(c, (uint64_t)e->a < c->plan->n_symbols, "a symbol does not exist");
         } else if (e->op != GCD__SIZE_EXPR__OP__CONSTANT) {

@@ -63,6 +63,8 @@ void cache_view_end(const CacheView *view);
 /* Whoever knows the key may have the entry. Fills in the artifact, the binaries and their keys, and
  * compile_seconds. */
 bool cache_find_graph(const CacheView *view, CacheEntry *entry);
+/* Whether it is there, sound or not. It never fails the arena. */
+bool cache_has_graph(const CacheView *view, const Key *key);
 /* Checks some of the entries that follow a key. With `exporting` it stops at a sound one, which it
  * seals into the slice; without, it drops the damaged. */
 Gcd__Slice *cache_walk(const CacheView *view, const char *after, bool exporting);

@@ -133,6 +133,11 @@ bool cache_find_graph(const CacheView *view, CacheEntry *entry) {
     return finding == SOUND;
 }
 
+bool cache_has_graph(const CacheView *view, const Key *key) {
+    return database_row(
+        view->db, database_query(view->db, "SELECT 1 FROM graphs WHERE key = ?", "t", key->hex));
+}
+
 /* Walking */
 
 bool cache_read_whole(const CacheView *view, CacheEntry *entry) {

@@ -94,8 +94,15 @@ static void refuse_host_code(Connection *c) {
                    "a shared daemon does not compile for emu, whose kernels are host code");
 }
 
-static void serve_compile(Connection *c) {
+static void serve_hit(Connection *c, const CacheEntry *entry) {
     Cache *cache = c->server->cache;
+    log_line(LOG_INFO, "hit %s", entry->key.hex);
+    cache_note(cache, &c->requester, &entry->key, COUNTER_hits);
+    cache_count(cache, COUNTER_microseconds_saved, (int64_t)(entry->compile_seconds * 1e6));
+    request_reply_compiled(c, entry, GCD__COMPILED__SOURCE__HIT, "");
+}
+
+static void serve_compile(Connection *c) {
     CacheEntry entry = {c->key};
     refuse_host_code(c);
     if (build_join(c))
@@ -104,10 +111,25 @@ static void serve_compile(Connection *c) {
         build_start(c);
         return;
     }
-    log_line(LOG_INFO, "hit %s", entry.key.hex);
-    cache_note(cache, &c->requester, &entry.key, COUNTER_hits);
-    cache_count(cache, COUNTER_microseconds_saved, (int64_t)(entry.compile_seconds * 1e6));
-    request_reply_compiled(c, &entry, GCD__COMPILED__SOURCE__HIT, "");
+    if (c->frame_key.hex[0])
+        recent_keep(&c->server->recent, &c->frame_key, &entry);
+    serve_hit(c, &entry);
+}
+
+/* False unless the same bytes have lately been a hit, and would still be one. */
+static bool serve_again(Connection *c) {
+    const CacheEntry *entry = recent_find(&c->server->recent, &c->frame_key);
+    if (!entry)
+        return false;
+    CacheView view = cache_view(c->server->cache, FOR_HITS, &c->arena, EVERYONE);
+    bool is_there = cache_has_graph(&view, &entry->key);
+    cache_view_end(&view);
+    if (is_there) {
+        c->key = entry->key;
+        cache_count(c->server->cache, COUNTER_requests, 1);
+        serve_hit(c, entry);
+    }
+    return is_there;
 }
 
 static void serve_plan(Connection *c) {
@@ -197,8 +219,12 @@ static void read_large(Task *task) {
 }
 
 void request_handle(Connection *c) {
+    bool is_small = c->frame.len <= SMALL_FRAME;
+    c->frame_key = is_small ? key_of_bytes(&c->frame, 1) : (Key){0};
+    if (is_small && c->greeted && serve_again(c))
+        return;
     c->task = (Task){read_large, serve};
-    if (c->frame.len <= SMALL_FRAME && read_within(c, SMALL_ARENA)) {
+    if (is_small && read_within(c, SMALL_ARENA)) {
         serve(&c->task);
     } else {
         arena_free(&c->arena);

@@ -103,6 +103,7 @@ static void see_clients_out(Server *server, double quiet) {
 static void tidy(Server *server) {
     struct stat log;
     server->is_tidy = true;
+    recent_clear(&server->recent);
     malloc_trim(0);
     if (server->owns_log && fstat(STDERR_FILENO, &log) == 0 && log.st_size > MAX_LOG_BYTES &&
         ftruncate(STDERR_FILENO, 0) == 0)
@@ -231,6 +232,7 @@ bool server_run(Server *server) {
         uv_close((uv_handle_t *)&server->signals[i], NULL);
     uv_run(&server->loop, UV_RUN_DEFAULT);
     uv_loop_close(&server->loop);
+    recent_clear(&server->recent);
     cache_close(server->cache);
     toolchain_free(server->toolchain);
     arena_free(&server->config.arena);

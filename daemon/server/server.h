@@ -8,6 +8,7 @@
 #include "daemon/remote/fleet.h"
 #include "daemon/server/address.h"
 #include "daemon/server/inquiry.h"
+#include "daemon/server/recent.h"
 #include "daemon/server/workers.h"
 #include "daemon/toolchain/toolchain.h"
 
@@ -44,6 +45,7 @@ typedef struct {
     uv_timer_t housekeeping;
     uv_signal_t signals[2];
     Cache *cache;
+    Recent recent;
     Toolchain *toolchain;
     Fleet *fleet; /* NULL without a remote tier */
     Workers *pools[POOLS];
@@ -91,7 +93,8 @@ struct Connection {
     size_t received, capacity, held_bytes;
     Arena arena; /* the request in hand, and its reply */
     Inquiry inquiry;
-    Key key; /* of its graph */
+    Key key;       /* of its graph */
+    Key frame_key; /* of its bytes, or empty if they are many */
     Task task;
     Reply *reply;
     Error error;

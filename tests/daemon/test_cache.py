@@ -106,3 +106,12 @@ def test_reports(site):
     shown = site.run("gcd-stat", "show", entry["key"][:6])
     assert all(part in shown for part in ("aten.tanh", "pointwise_exp_tanh<<<", "tanhf("))
     assert "no key starts with" in site.run("gcd-stat", "show", entry["key"] + "0", status=1)
+
+
+def test_a_repeated_hit_is_the_same_and_ends_with_its_entry(site):
+    with wire.Client(site) as client:
+        replies = [wire.compiled(client.ask(wire.gpu_request(8))) for _ in range(4)]
+        assert replies == [(False, replies[0][1])] + [(True, replies[0][1])] * 3
+        assert (site.stats()["requests"], site.stats()["hits"]) == (4, 3)
+        site.run("gcd-ctl", "clear")
+        assert wire.compiled(client.ask(wire.gpu_request(8))) == replies[0]

@@ -65,7 +65,7 @@ def _sharing(values):
     return [keys.index(key) for key in keys]
 
 
-def _strides(x):
+def strides_of(x):
     return [
         stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()
     ]
@@ -86,7 +86,7 @@ def compare(compiled, function, *args, narrowest=None, strides=True):
             assert type(got) is type(eager) and got == eager
             continue
         oracle.assert_values_agree(got, eager, exact, narrowest)
-        assert not strides or _strides(got) == _strides(eager)
+        assert not strides or strides_of(got) == strides_of(eager)
     return runs[1]
 
 
