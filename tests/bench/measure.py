@@ -82,11 +82,13 @@ def exact_gradients(model, inputs):
     return [sum(terms) / parts for terms in zip(*runs, strict=True)]
 
 
-def training_agreement(workload):
+def training_agreement(workload, dynamic):
     """Dropout is off here. The errors are those of the tensor that comes nearest to its limit."""
     model, inputs = suite.build_trainer(workload, "cuda", dropout=False)
     oracle.perturb(model)
-    got = loss_and_gradients(model, torch.compile(model, backend="gcd"), inputs)
+    got = loss_and_gradients(
+        model, torch.compile(model, backend="gcd", dynamic=dynamic or None), inputs
+    )
     eager = loss_and_gradients(model, model, inputs)
     oracle.assert_informative(torch.stack([x.norm() for x in eager]))
     names, rows = ["loss", *dict(model.named_parameters())], []
@@ -100,10 +102,10 @@ def training_agreement(workload):
     return {"error": error, "eager_error": eager_error, "agrees": share <= 1, "worst": name}
 
 
-def time_workload(model, backend, step, thorough):
+def time_workload(model, backend, step, thorough, dynamic):
     seconds_for(lambda: step(model))
     started = time.perf_counter()
-    compiled = torch.compile(model, backend=backend)
+    compiled = torch.compile(model, backend=backend, dynamic=dynamic or None)
     seconds_for(lambda: step(compiled))
     result = {"first_step": time.perf_counter() - started, "card": torch.cuda.get_device_name()}
     if backend == "gcd":
@@ -112,23 +114,23 @@ def time_workload(model, backend, step, thorough):
 
 
 @torch.no_grad()
-def measure_inference(workload, backend, thorough):
+def measure_inference(workload, backend, thorough, dynamic):
     model, x = suite.build(workload, "cuda")
     compiled, result = time_workload(
-        oracle.perturb(model), backend, lambda callee: callee(x), thorough
+        oracle.perturb(model), backend, lambda callee: callee(x), thorough, dynamic
     )
     return result | (agreement(compiled, model, x) if thorough and backend == "gcd" else {})
 
 
-def measure_training(workload, backend, thorough):
+def measure_training(workload, backend, thorough, dynamic):
     model, inputs = suite.build_trainer(workload, "cuda")
     oracle.perturb(model)
     _, result = time_workload(
-        model, backend, lambda callee: train_step(model, callee, inputs), thorough
+        model, backend, lambda callee: train_step(model, callee, inputs), thorough, dynamic
     )
-    return result | (training_agreement(workload) if thorough and backend == "gcd" else {})
+    return result | (training_agreement(workload, dynamic) if thorough and backend == "gcd" else {})
 
 
-def measure(workload, backend, thorough):
+def measure(workload, backend, thorough, dynamic):
     method = measure_training if workload in suite.TRAINING else measure_inference
-    return method(workload, backend, thorough)
+    return method(workload, backend, thorough, dynamic)

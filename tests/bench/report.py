@@ -3,6 +3,7 @@
 import statistics
 
 PHASES = ("connect", "record", "aot", "request", "load")
+_AGREEMENT = {True: "yes", False: "NO", None: "random"}
 
 
 def inside_gcd(run):
@@ -72,7 +73,7 @@ def _check_row(name, result):
     counts = [gcd["stats"][key] for key in ("direct", "via_aot", "opaque_steps")]
     return [
         name,
-        "yes" if gcd["agrees"] else "NO",
+        _AGREEMENT[gcd["agrees"]],
         f"{gcd['error'] / gcd['eager_error']:.2f}",
         *map(str, counts),
         str(gcd["warm_stats"]["misses"]),
@@ -99,8 +100,54 @@ TABLES = [
 ]
 
 
-def tables(results):
-    return "\n".join(
-        _table(title, ["Workload", *header.split(",")], [row(*item) for item in results.items()])
-        for title, header, row in TABLES
+def _kernel_table(patterns):
+    def row(name, result):
+        times = [
+            f"{result[key]:.0f}" if key in result else "-"
+            for key in ("floor", "eager", "gcd", "inductor")
+        ]
+        return [
+            name,
+            *times,
+            f"{result['gcd'] / result['floor']:.2f}",
+            _AGREEMENT[result["agrees"]],
+        ]
+
+    mean = statistics.geometric_mean(r["gcd"] / r["floor"] for r in patterns.values())
+    return _table(
+        f"Kernels: microseconds. As a geometric mean, gcd takes {mean:.2f} times the floor",
+        ["Pattern", "Floor", "Eager", "gcd", "Inductor", "gcd over the floor", "Agrees with eager"],
+        [row(*item) for item in patterns.items()],
     )
+
+
+def _means(workloads):
+    """Geometric, over the workloads that ran."""
+    means = []
+    for field in ("cold_added", "warm_added", "step_ms"):
+        ratios = [r["inductor"][field] / r["gcd"][field] for r in workloads.values()]
+        means.append(statistics.geometric_mean(max(ratio, 1e-3) for ratio in ratios))
+    return "Mean speed-ups: cold start {:.1f}x, warm start {:.1f}x, step {:.2f}x\n".format(*means)
+
+
+def tables(results):
+    parts, workloads = [], results["workloads"]
+    for title, header, row in TABLES if workloads else ():
+        rows = [row(*item) for item in workloads.items()]
+        parts.append(_table(title, ["Workload", *header.split(",")], rows))
+    if any("inductor" in result for result in workloads.values()):
+        parts.append(_means(workloads))
+    if "kernels" in results:
+        parts.append(_kernel_table(results["kernels"]))
+    if "daemon" in results:
+        rows = [[name, f"{value:.6g}"] for name, value in results["daemon"].items()]
+        parts.append(_table("The daemon", ["Figure", "Value"], rows))
+    return "\n".join(parts)
+
+
+def all_agree(results):
+    checks = [
+        *(r["gcd"] for r in results["workloads"].values()),
+        *results.get("kernels", {}).values(),
+    ]
+    return all(check["agrees"] is not False for check in checks)
