@@ -423,7 +423,7 @@ CASES = {
             F.smooth_l1_loss(x, y, beta=0.5),
             F.huber_loss(x, y, "none", 2.0),
             F.binary_cross_entropy_with_logits(
-                x, y.sigmoid(), y[0].detach(), pos_weight=y[1].detach().abs()
+                x, y.sigmoid(), y[0].detach().abs(), pos_weight=y[1].detach().abs()
             ),
         ),
         M,
