@@ -20,6 +20,8 @@ UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "as_strided.partial_
 # gcd gives NaN where float64 does. Eager in bf16 does not: on the CPU a quotient overflows, and a
 # power's gradient rounds the exponent, perhaps to a whole number.
 OTHER_NANS = ("fmod", "remainder", "pow", "__rpow__")
+# PyTorch traces other strides than it computes, and gcd gives those that it traced.
+OTHER_STRIDES = ("nn.functional.max_unpool2d",)
 # On the CPU, PyTorch traces a result with another dtype than it computes, and gcd raises.
 MISTRACED = (
     "native_batch_norm",
@@ -65,7 +67,7 @@ class Comparison:
         self.mends_eager = dtype == torch.bfloat16 and entry.full_name in OTHER_NANS
         self.narrowest = dtype if dtype.is_floating_point else None
         self.pools = {}
-        self.other_strides = False
+        self.checks_strides = entry.name not in OTHER_STRIDES
 
     def add(self, roles, got, eager, exact, has_values):
         for role, a, b, c in zip(roles, got, eager, exact, strict=True):
@@ -76,8 +78,8 @@ class Comparison:
                 assert a == b or not has_values or b != b, role
             else:
                 assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
-                if b.layout == torch.strided and role[0] == "output":
-                    self.other_strides |= strides_of(a) != strides_of(b)
+                if self.checks_strides and b.layout == torch.strided and role[0] == "output":
+                    assert strides_of(a) == strides_of(b), role
                 if has_values:
                     self.add_values(role, a, b, b if c is None or c.shape != b.shape else c)
 
@@ -196,7 +198,6 @@ def test_entry(entry, dtype, request, record_property, graphs):
         outcomes.add(check_samples(entry, accepted[first : first + together], comparison))
     if request.config.getoption("--opinfo"):
         graphs.clear()  # NVRTC and the sanitizers would take hours over them all
-    record_property("strides", comparison.other_strides)
     comparison.finish()
     worst = next((word for word in ("untraceable", "opaque", "compiled") if word in outcomes), None)
     if not worst:
