@@ -1,6 +1,7 @@
 """These tests run on the GPU if there is one, and otherwise on the emulator."""
 
 import os
+import zlib
 
 import pytest
 import torch
@@ -9,6 +10,13 @@ from torch_gcd import _daemon, _errors, _install, _native
 
 # Importing PyTorch's op database forbids this afterwards.
 torch.backends.cudnn.allow_tf32 = False
+
+# These only feed Dynamo's logs, and take nearly half of the time of a small compile.
+DYNAMOS_TELEMETRY = {
+    "guards.profile_guard_manager": 0.0,
+    "utils._get_dynamo_config_for_logging": None,
+    "utils._scrubbed_inductor_config_for_logging": None,
+}
 
 
 def _site(tmp_path_factory, name, directory):
@@ -40,10 +48,11 @@ def sanitized(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def graphs(monkeypatch, sanitized):
+def graphs(monkeypatch, sanitized, request):
     """The text and summary of each graph that the test compiles.
 
-    Afterwards each is also compiled by NVRTC, and run on made-up inputs under the sanitizers.
+    Afterwards each is also compiled by NVRTC, and run on made-up inputs under the sanitizers: for a
+    fixed quarter of the tests, and for all under --full.
     """
     seen = []
     compile_graph = _daemon.compile_graph
@@ -55,14 +64,19 @@ def graphs(monkeypatch, sanitized):
 
     monkeypatch.setattr(_daemon, "compile_graph", note)
     monkeypatch.setattr(_errors, "_warned", set())
+    for name, result in DYNAMOS_TELEMETRY.items():
+        monkeypatch.setattr(f"torch._dynamo.{name}", lambda *_, r=result: r, raising=False)
     torch.compiler.reset()
     torch.manual_seed(0)
     yield seen
     monkeypatch.undo()
+    is_chosen = (
+        request.config.getoption("--full") or zlib.crc32(request.node.name.encode()) % 4 == 0
+    )
     for source, summary in {source: summary for source, summary in seen}.items():
         if not torch.cuda.is_available():
             _native.compile(None, source, "sm_90", _install.nvrtc_dir())
         # Made-up sizes could break what Dynamo guards, and made-up indices may be out of range.
-        if sanitized and not summary["opaque"] and "symbol " not in source:
+        if sanitized and is_chosen and not summary["opaque"] and "symbol " not in source:
             complaint = sanitized.emulate(source, status=None)
             assert not complaint or "out of bounds" in complaint or "needs PyTorch" in complaint

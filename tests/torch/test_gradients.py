@@ -62,7 +62,7 @@ def test_in_float64(name):
 LOW = [(n, d) for n in NAMES for d in (torch.bfloat16, torch.float32) if d in CASES[n][0]]
 
 
-@pytest.mark.parametrize(("name", "dtype"), list(sweep(LOW, 12)))
+@pytest.mark.parametrize(("name", "dtype"), list(sweep(LOW, 24)))
 def test_in_narrower_floats(name, dtype):
     check_gradients(
         *prepare(name, dtype), route=route_of(name), narrowest=narrowest_of(name, dtype)
@@ -74,7 +74,7 @@ def traceable_dtype(name):
     return torch.float32 if name == "attention" else torch.float64
 
 
-@pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 8)))
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 16)))
 def test_the_routes_agree(name):
     function, *args = prepare(name, traceable_dtype(name))
     direct, aot = (

@@ -19,18 +19,18 @@ def test_first_dtype(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), list(sweep([(n, d) for n, case in CASES.items() for d in case[0][1:]], 6))
+    ("name", "dtype"), list(sweep([(n, d) for n, case in CASES.items() for d in case[0][1:]], 12))
 )
 def test_other_dtypes(name, dtype):
     run(name, dtype)
 
 
-@pytest.mark.parametrize("name", list(sweep([(name,) for name in CASES], 5)))
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in CASES], 10)))
 def test_through_aot(name):
     run(name, CASES[name][0][0], route="aot", opaque=None)
 
 
-@pytest.mark.parametrize("name", list(sweep([(name,) for name in CASES], 4)))
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in CASES], 8)))
 def test_symbolic_sizes(name):
     run(name, CASES[name][0][0], route="auto", opaque=None, dynamic=True)
 
