@@ -201,17 +201,19 @@ output %loss, %c, %d
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "fold",
-        "cse",
-        "dead_code",
-        "pad_products",
-        "recompute",
-        "elide_copies",
-        "inline",
-        "fuse",
-        "share_sources",
-        "batch_kernels",
+    ["recompute", "pad_products"]
+    + [
+        pytest.param(name, marks=pytest.mark.full)
+        for name in (
+            "fold",
+            "cse",
+            "dead_code",
+            "elide_copies",
+            "inline",
+            "fuse",
+            "share_sources",
+            "batch_kernels",
+        )
     ],
 )
 def test_skipping_a_pass_keeps_the_gradients(shared, name):

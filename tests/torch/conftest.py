@@ -52,7 +52,7 @@ def graphs(monkeypatch, sanitized, request):
     """The text and summary of each graph that the test compiles.
 
     Afterwards each is also compiled by NVRTC, and run on made-up inputs under the sanitizers: for a
-    fixed quarter of the tests, and for all under --full.
+    fixed sixth of the tests, and for all under --full.
     """
     seen = []
     compile_graph = _daemon.compile_graph
@@ -71,7 +71,7 @@ def graphs(monkeypatch, sanitized, request):
     yield seen
     monkeypatch.undo()
     is_chosen = (
-        request.config.getoption("--full") or zlib.crc32(request.node.name.encode()) % 4 == 0
+        request.config.getoption("--full") or zlib.crc32(request.node.name.encode()) % 6 == 0
     )
     for source, summary in {source: summary for source, summary in seen}.items():
         if not torch.cuda.is_available():
