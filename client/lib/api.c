@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "build_info.h"
-#include "client/lib/program.h"
+#include "client/lib/replay/replayer.h"
 
 _Static_assert(GCD_MAX_RANK == MAX_RANK && (int)GCD_F64 == F64 &&
                    (int)GCD_SYSTEM_FAILED == ERROR_SYSTEM,
@@ -86,16 +86,48 @@ gcd_tensor gcd_tensor_of(void *data, gcd_dtype dtype, int rank, const int64_t *s
     return tensor;
 }
 
+/* Parameters are the static inputs, in backward too where it has them as they are. */
+static void find_static_inputs(void *context) {
+    Program *program = context;
+    const Graph *graph = program->source.graph;
+    const Plan *forward = program_plan(program, FORWARD),
+               *backward = program_plan(program, BACKWARD);
+    bool *given = program->is_static[FORWARD] = NEW_ARRAY(&program->arena, bool, graph->n_inputs);
+    for (size_t i = 0; i < graph->n_inputs; i++)
+        given[i] = graph->inputs[i]->role == GCD__INPUT__ROLE__REQUIRES_GRAD;
+    program->is_static[BACKWARD] =
+        NEW_ARRAY(&program->arena, bool, backward ? backward->n_inputs : 0);
+    for (size_t i = 0, saved = program_saved(program); backward && i < saved; i++) {
+        const Output *output = forward->outputs[forward->n_outputs - saved + i];
+        program->is_static[BACKWARD][i] =
+            output->kind == GCD__OUTPUT__KIND__INPUT && given[output->origin];
+    }
+}
+
+static bool add_replayer(Program *program, ReplayMode mode) {
+    program->replayer = replayer_new(program->device, mode, DEFAULT_RERECORD_LIMIT, NULL);
+    return program->replayer ? arena_try(&program->arena, find_static_inputs, program, api_error())
+                             : error_set(api_error(), ERROR_MEMORY, "out of memory");
+}
+
 gcd_status gcd_compile(gcd_device *device, const gcd_graph *graph, gcd_program **program) {
     ProgramSpec spec = {.device = device, .options = GCD__OPTIONS__INIT};
-    char *text = api_graph_text(graph, &spec.length);
+    ReplayMode mode;
+    char *text =
+        replayer_default_mode(&mode, api_error()) ? api_graph_text(graph, &spec.length) : NULL;
     spec.text = text;
     *program = text ? program_new(&spec, api_error()) : NULL;
     free(text);
+    if (*program && !add_replayer(*program, mode)) {
+        gcd_program_free(*program);
+        *program = NULL;
+    }
     return api_status(*program);
 }
 
 void gcd_program_free(gcd_program *program) {
-    if (program)
-        program_free(program);
+    if (!program)
+        return;
+    replayer_free(program->replayer);
+    program_free(program);
 }

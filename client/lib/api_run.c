@@ -4,7 +4,8 @@
 #include <string.h>
 
 #include "client/lib/api.h"
-#include "client/lib/program.h"
+#include "client/lib/replay/replayer.h"
+#include "common/log.h"
 #include "common/plan.h"
 
 struct gcd_tape {
@@ -38,6 +39,20 @@ static bool check_counts(const Program *program, size_t inputs, size_t outputs) 
            error_set(api_error(), ERROR_INVALID,
                      "the graph has %zu inputs and %zu outputs, not %zu and %zu", graph->n_inputs,
                      graph->n_outputs, inputs, outputs);
+}
+
+static bool run(Program *program, Invocation *call, void *stream) {
+    PlainHost host = host_plain(program->device, stream);
+    call->replayer = program->replayer;
+    call->is_static = program->is_static[call->direction];
+    bool done = program_run(program, &host.base, call, api_error());
+    int input = -1;
+    const char *reason = call->gave_up ? replayer_reason(program->replayer, &input) : NULL;
+    if (reason && input >= 0 && call->direction == FORWARD)
+        log_line(LOG_WARNING, "no more CUDA graphs for a program: %s (input %d)", reason, input);
+    else if (reason)
+        log_line(LOG_WARNING, "no more CUDA graphs for a program: %s", reason);
+    return done;
 }
 
 static gcd_tape *new_tape(Program *program) {
@@ -76,9 +91,8 @@ gcd_status gcd_forward(gcd_program *program, const gcd_tensor *inputs, size_t in
     bool done = true;
     for (size_t i = 0; done && i < input_count; i++)
         done = import_tensor(&inputs[i], "input", i, &tensors[i]);
-    PlainHost host = host_plain(program->device, stream);
     Invocation call = {FORWARD, tensors, input_count, tensors + input_count};
-    if ((done = done && program_run(program, &host.base, &call, api_error()))) {
+    if ((done = done && run(program, &call, stream))) {
         for (size_t i = 0; i < output_count; i++)
             outputs[i] = export_tensor(&call.outputs[i],
                                        call.plan->outputs[i]->kind == GCD__OUTPUT__KIND__FRESH);
@@ -115,8 +129,7 @@ static bool run_backward(gcd_tape *tape, const gcd_tensor *incoming, gcd_tensor 
             return false;
     }
     call.outputs = tape->tensors + call.input_count;
-    PlainHost host = host_plain(program->device, stream);
-    if (any && !program_run(program, &host.base, &call, api_error()))
+    if (any && !run(program, &call, stream))
         return false;
     for (size_t i = 0, next = 0; i < graph->n_inputs; i++) {
         bool has_one = any && graph->inputs[i]->role == GCD__INPUT__ROLE__REQUIRES_GRAD;

@@ -86,8 +86,7 @@ static void check_overlap(Arena *arena, const Plan *plan, const Tensor *inputs) 
         mutates |= plan->inputs[i]->mutated;
     for (size_t i = 0; mutates && i < plan->n_inputs; i++) {
         uintptr_t start = (uintptr_t)inputs[i].memory.data;
-        uintptr_t bytes =
-            (uintptr_t)tensor_span(&inputs[i]) * (uintptr_t)dtype_info(inputs[i].dtype)->bytes;
+        size_t bytes = tensor_bytes(&inputs[i]);
         if (bytes)
             PUSH(arena, extents, ((Extent){start, start + bytes, i}));
     }

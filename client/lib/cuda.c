@@ -11,7 +11,10 @@
     X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetAttribute) \
     X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) \
     X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) \
-    X(cuLaunchKernel) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpy)
+    X(cuLaunchKernel) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpy) X(cuMemcpyDtoDAsync) \
+    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamGetId) X(cuStreamIsCapturing) \
+    X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuThreadExchangeStreamCaptureMode) \
+    X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy)
 // clang-format on
 
 /* cuda.h renames some functions to their current versions, which takes a second expansion. */
@@ -55,6 +58,8 @@ static void close_gpu(Device *device) {
     Error ignored;
     bool entered = enter(device, &ignored);
     blas_free(gpu->blas);
+    if (entered && device->side_stream)
+        gpu->cuStreamDestroy(device->side_stream);
     if (entered)
         leave(device);
     gpu->cuDevicePrimaryCtxRelease(gpu->gpu);
@@ -88,12 +93,13 @@ static void unload(Device *device, LoadedKernel kernel) {
     ((Gpu *)device)->cuModuleUnload(kernel.module);
 }
 
-static bool launch(Device *device, LoadedKernel kernel, int64_t blocks, unsigned threads,
-                   void **parameters, void *stream, Error *error) {
+static bool launch(Device *device, const KernelCall *call, void *stream, Error *error) {
     Gpu *gpu = (Gpu *)device;
+    void *parameters[MAX_PARAMETERS];
     return check(gpu,
-                 gpu->cuLaunchKernel(kernel.function, (unsigned)blocks, 1, 1, threads, 1, 1, 0,
-                                     stream, parameters, NULL),
+                 gpu->cuLaunchKernel(call->kernel.function, (unsigned)call->blocks, 1, 1,
+                                     call->threads, 1, 1, 0, stream,
+                                     kernel_parameters(call, parameters), NULL),
                  "launch a kernel", error);
 }
 
@@ -114,12 +120,69 @@ static void release(Device *device, void *memory, void *stream) {
     ((Gpu *)device)->cuMemFreeAsync((uintptr_t)memory, stream);
 }
 
+static bool queue_copy(Device *device, void *to, const void *from, size_t bytes, void *stream,
+                       Error *error) {
+    Gpu *gpu = (Gpu *)device;
+    return check(gpu, gpu->cuMemcpyDtoDAsync((uintptr_t)to, (uintptr_t)from, bytes, stream), "copy",
+                 error);
+}
+
+/* The driver refuses to wait for a context while one of its streams is being captured. */
 static bool copy(Device *device, void *to, const void *from, size_t bytes, Error *error) {
     Gpu *gpu = (Gpu *)device;
-    return check(gpu, gpu->synchronize(), "finish the GPU's work", error) &&
-           check(gpu, bytes ? gpu->cuMemcpy((uintptr_t)to, (uintptr_t)from, bytes) : CUDA_SUCCESS,
-                 "copy", error) &&
-           check(gpu, gpu->synchronize(), "finish a copy", error);
+    pthread_mutex_lock(&device->capturing);
+    bool done =
+        check(gpu, gpu->synchronize(), "finish the GPU's work", error) &&
+        check(gpu, bytes ? gpu->cuMemcpy((uintptr_t)to, (uintptr_t)from, bytes) : CUDA_SUCCESS,
+              "copy", error) &&
+        check(gpu, gpu->synchronize(), "finish a copy", error);
+    pthread_mutex_unlock(&device->capturing);
+    return done;
+}
+
+static bool identify(Device *device, void *stream, uint64_t *id) {
+    Gpu *gpu = (Gpu *)device;
+    CUstreamCaptureStatus status;
+    unsigned long long number;
+    if (gpu->cuStreamIsCapturing(stream, &status) || status != CU_STREAM_CAPTURE_STATUS_NONE ||
+        gpu->cuStreamGetId(stream, &number))
+        return false;
+    *id = number;
+    return true;
+}
+
+/* In the relaxed mode other threads may go on allocating, pinning memory and querying events. */
+static bool begin_capture(Device *device, Error *error) {
+    Gpu *gpu = (Gpu *)device;
+    return check(gpu,
+                 gpu->cuStreamBeginCapture(device->side_stream, CU_STREAM_CAPTURE_MODE_RELAXED),
+                 "begin a capture", error);
+}
+
+static void *end_capture(Device *device, Error *error) {
+    Gpu *gpu = (Gpu *)device;
+    CUgraph graph;
+    CUgraphExec ready = NULL;
+    if (!check(gpu, gpu->cuStreamEndCapture(device->side_stream, &graph), "end a capture", error))
+        return NULL;
+    bool done =
+        check(gpu, gpu->cuGraphInstantiateWithFlags(&ready, graph, 0), "build a CUDA graph", error);
+    gpu->cuGraphDestroy(graph);
+    return done ? ready : NULL;
+}
+
+static bool replay(Device *device, void *graph, void *stream, Error *error) {
+    Gpu *gpu = (Gpu *)device;
+    return check(gpu, gpu->cuGraphLaunch(graph, stream), "launch a CUDA graph", error);
+}
+
+/* A garbage collector may call this in the middle of the user's own capture. */
+static void forget(Device *device, void *graph) {
+    Gpu *gpu = (Gpu *)device;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    gpu->cuThreadExchangeStreamCaptureMode(&mode);
+    gpu->cuGraphExecDestroy(graph);
+    gpu->cuThreadExchangeStreamCaptureMode(&mode);
 }
 
 static bool open_driver(Gpu *gpu, Error *error) {
@@ -146,9 +209,19 @@ static bool open_gpu(Gpu *gpu, int ordinal, Error *error) {
                  error);
 }
 
+static bool open_side_stream(Gpu *gpu, Error *error) {
+    CUstream stream = NULL;
+    if (!enter(&gpu->base, error))
+        return false;
+    check(gpu, gpu->cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "make a stream", error);
+    leave(&gpu->base);
+    return (gpu->base.side_stream = stream);
+}
+
 Device *device_open_cuda(int ordinal, Error *error) {
-    static const DeviceMethods methods = {enter,  leave,    close_gpu, load,    unload,
-                                          launch, multiply, allocate,  release, copy};
+    static const DeviceMethods methods = {
+        enter,   leave,      close_gpu, load,     unload,        launch,      multiply, allocate,
+        release, queue_copy, copy,      identify, begin_capture, end_capture, replay,   forget};
     Gpu *gpu = calloc(1, sizeof *gpu);
     Blas *blas = blas_new();
     if (!gpu || !blas) {
@@ -156,7 +229,11 @@ Device *device_open_cuda(int ordinal, Error *error) {
     } else if (open_driver(gpu, error) && open_gpu(gpu, ordinal, error)) {
         gpu->base.methods = &methods;
         gpu->blas = blas;
-        return &gpu->base;
+        pthread_mutex_init(&gpu->base.capturing, NULL);
+        if (open_side_stream(gpu, error))
+            return &gpu->base;
+        close_gpu(&gpu->base);
+        return NULL;
     }
     if (blas)
         blas_free(blas);

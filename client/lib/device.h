@@ -1,6 +1,9 @@
 /* Where plans run: a GPU through the CUDA driver, or the emulator. */
 #pragma once
 
+#include <pthread.h>
+#include <stdatomic.h>
+
 #include "client/include/gcd.h"
 #include "common/dtype.h"
 #include "common/wire.h"
@@ -10,6 +13,15 @@ typedef struct gcd_device Device;
 typedef struct {
     void *module, *function;
 } LoadedKernel;
+
+/* `words` holds the kernel's parameters, each of 64 bits, or the table that is its only one. */
+typedef struct {
+    LoadedKernel kernel;
+    int64_t blocks;
+    unsigned threads;
+    uint64_t *words;
+    size_t word_count;
+} KernelCall;
 
 typedef struct {
     void *data;
@@ -38,21 +50,41 @@ typedef struct {
     bool (*load)(Device *device, Bytes binary, const char *name, const char *nvrtc,
                  LoadedKernel *kernel, Error *error);
     void (*unload)(Device *device, LoadedKernel kernel);
-    bool (*launch)(Device *device, LoadedKernel kernel, int64_t blocks, unsigned threads,
-                   void **parameters, void *stream, Error *error);
+    bool (*launch)(Device *device, const KernelCall *call, void *stream, Error *error);
     bool (*multiply)(Device *device, const Product *product, Scratch *scratch, void *stream,
                      Error *error);
     /* In the stream's order. */
     void *(*allocate)(Device *device, size_t bytes, void *stream, Error *error);
     void (*release)(Device *device, void *memory, void *stream);
+    bool (*queue_copy)(Device *device, void *to, const void *from, size_t bytes, void *stream,
+                       Error *error);
     /* Waits for all the device's work, then copies in either direction. */
     bool (*copy)(Device *device, void *to, const void *from, size_t bytes, Error *error);
+
+    /* A number that no other stream has or will have. False while the stream is being captured. */
+    bool (*identify)(Device *device, void *stream, uint64_t *id);
+    /* In between, work for the side stream does not run but goes into the graph, with its addresses
+     * as they are. The graph is NULL on failure. */
+    bool (*begin_capture)(Device *device, Error *error);
+    void *(*end_capture)(Device *device, Error *error);
+    bool (*replay)(Device *device, void *graph, void *stream, Error *error);
+    void (*forget)(Device *device, void *graph);
 } DeviceMethods;
 
 struct gcd_device {
     const DeviceMethods *methods;
     char target[16];
+    void *side_stream;
+    pthread_mutex_t capturing;    /* held by whoever uses the side stream */
+    atomic_size_t recorded_bytes; /* what all the CUDA graphs on it hold */
 };
+
+/* Points `parameters`, which has room for MAX_PARAMETERS, at the call's words. */
+static inline void **kernel_parameters(const KernelCall *call, void **parameters) {
+    for (size_t i = 0; i < call->word_count && i < MAX_PARAMETERS; i++)
+        parameters[i] = &call->words[i];
+    return parameters;
+}
 
 Device *device_open_cuda(int ordinal, Error *error);
 Device *device_open_emulator(Error *error);

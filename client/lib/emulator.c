@@ -1,17 +1,21 @@
-/* The `emu` device: host memory, kernels as shared objects, and a plain loop for matrix products.
+/* The `emu` device: host memory, kernels as shared objects, and work that is done as it is queued.
  */
 #include <dlfcn.h>
 #include <errno.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "client/lib/device.h"
+#include "client/lib/emu_work.h"
 #include "client/lib/fibers.h"
 #include "common/file.h"
+
+typedef struct {
+    Device base;
+    EmuGraph *captured; /* its address is the side stream */
+} Emulator;
 
 static bool enter(Device *device, Error *error) {
     (void)device, (void)error;
@@ -60,41 +64,27 @@ static void unload(Device *device, LoadedKernel kernel) {
     dlclose(kernel.module);
 }
 
-static bool launch(Device *device, LoadedKernel kernel, int64_t blocks, unsigned threads,
-                   void **parameters, void *stream, Error *error) {
-    (void)device, (void)stream;
-    return fibers_launch((EmuEntry *)kernel.function, blocks, threads, parameters, error);
+static bool queue(Device *device, const EmuWork *work, void *stream, Error *error) {
+    return stream == device->side_stream
+               ? emu_graph_add(((Emulator *)device)->captured, work, error)
+               : emu_work_do(work, error);
 }
 
-static void read_vector(DType dtype, const void *data, int64_t first, int64_t stride, int64_t count,
-                        double *vector) {
-    for (int64_t i = 0; i < count; i++)
-        vector[i] = dtype_read(dtype, data, first + i * stride);
+static bool launch(Device *device, const KernelCall *call, void *stream, Error *error) {
+    return queue(device, &(EmuWork){EMU_KERNEL, .call = *call}, stream, error);
 }
 
 static bool multiply(Device *device, const Product *p, Scratch *scratch, void *stream,
                      Error *error) {
-    (void)device, (void)stream;
-    double *rows = scratch->take(scratch, (size_t)((p->m + 1) * p->k) * sizeof(double), error);
-    if (!rows)
-        return false;
-    double *column = rows + p->m * p->k;
-    for (int64_t b = 0; b < p->batch; b++) {
-        for (int64_t i = 0; i < p->m; i++)
-            read_vector(p->dtype, p->a.data, b * p->a.batch_stride + i * p->a.row_stride,
-                        p->a.column_stride, p->k, rows + i * p->k);
-        for (int64_t j = 0; j < p->n; j++) {
-            read_vector(p->dtype, p->b.data, b * p->b.batch_stride + j * p->b.column_stride,
-                        p->b.row_stride, p->k, column);
-            for (int64_t i = 0; i < p->m; i++) {
-                double sum = p->bias ? dtype_read(p->dtype, p->bias, j) : 0;
-                for (int64_t k = 0; k < p->k; k++)
-                    sum += rows[i * p->k + k] * column[k];
-                dtype_write(p->dtype, p->out, (b * p->m + i) * p->n + j, sum);
-            }
-        }
-    }
-    return true;
+    EmuWork work = {EMU_PRODUCT, .product = *p};
+    work.scratch = scratch->take(scratch, emu_scratch_bytes(p), error);
+    return work.scratch && queue(device, &work, stream, error);
+}
+
+static bool queue_copy(Device *device, void *to, const void *from, size_t bytes, void *stream,
+                       Error *error) {
+    return queue(device, &(EmuWork){EMU_COPY, .to = to, .from = from, .bytes = bytes}, stream,
+                 error);
 }
 
 /* New memory is filled with NaNs, so that an element that no kernel wrote shows. */
@@ -119,13 +109,43 @@ static bool copy(Device *device, void *to, const void *from, size_t bytes, Error
     return true;
 }
 
+static bool identify(Device *device, void *stream, uint64_t *id) {
+    (void)device;
+    *id = (uintptr_t)stream;
+    return true;
+}
+
+static bool begin_capture(Device *device, Error *error) {
+    return (((Emulator *)device)->captured = calloc(1, sizeof(EmuGraph))) ||
+           error_set(error, ERROR_MEMORY, "out of memory");
+}
+
+static void *end_capture(Device *device, Error *error) {
+    (void)error;
+    return ((Emulator *)device)->captured;
+}
+
+static bool replay(Device *device, void *graph, void *stream, Error *error) {
+    (void)device, (void)stream;
+    return emu_graph_run(graph, error);
+}
+
+static void forget(Device *device, void *graph) {
+    (void)device;
+    arena_free(&((EmuGraph *)graph)->arena);
+    free(graph);
+}
+
 Device *device_open_emulator(Error *error) {
-    static const DeviceMethods methods = {enter,  leave,    close_emulator, load,    unload,
-                                          launch, multiply, allocate,       release, copy};
-    Device *device = malloc(sizeof *device);
-    if (device)
-        *device = (Device){&methods, "emu"};
-    else
+    static const DeviceMethods methods = {enter,         leave,       close_emulator, load,
+                                          unload,        launch,      multiply,       allocate,
+                                          release,       queue_copy,  copy,           identify,
+                                          begin_capture, end_capture, replay,         forget};
+    Emulator *emulator = malloc(sizeof *emulator);
+    if (!emulator) {
         error_set(error, ERROR_MEMORY, "out of memory");
-    return device;
+        return NULL;
+    }
+    *emulator = (Emulator){{&methods, "emu", &emulator->captured, PTHREAD_MUTEX_INITIALIZER}};
+    return &emulator->base;
 }

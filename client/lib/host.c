@@ -1,6 +1,7 @@
 #include "client/lib/host.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 static bool allocate(Host *host, DType dtype, int64_t elements, Memory *memory, Error *error) {
     Device *device = ((PlainHost *)host)->device;
@@ -16,8 +17,32 @@ static void release(Host *host, Memory memory) {
     device->methods->release(device, memory.data, host->stream);
 }
 
+typedef struct {
+    Workspace base;
+    Device *device;
+} PlainWorkspace;
+
+/* The stream that used it may be gone by now. */
+static void free_workspace(Workspace *workspace) {
+    gcd_device_free(((PlainWorkspace *)workspace)->device, workspace->data);
+    free(workspace);
+}
+
+static Workspace *reserve(Host *host, size_t bytes) {
+    Device *device = ((PlainHost *)host)->device;
+    Error ignored;
+    PlainWorkspace *made = malloc(sizeof *made);
+    void *data = made ? device->methods->allocate(device, bytes, host->stream, &ignored) : NULL;
+    if (!data) {
+        free(made);
+        return NULL;
+    }
+    *made = (PlainWorkspace){{data, free_workspace}, device};
+    return &made->base;
+}
+
 PlainHost host_plain(Device *device, void *stream) {
-    return (PlainHost){{stream, allocate, release}, device};
+    return (PlainHost){{stream, allocate, release, reserve}, device};
 }
 
 void *tensor_data(const Tensor *tensor) {
@@ -40,6 +65,10 @@ int64_t tensor_span(const Tensor *tensor) {
             span = INT64_MAX;
     }
     return span;
+}
+
+size_t tensor_bytes(const Tensor *tensor) {
+    return (size_t)tensor_span(tensor) * (size_t)dtype_info(tensor->dtype)->bytes;
 }
 
 bool tensor_matches(const Tensor *tensor, const Tensor *other) {

@@ -5,7 +5,7 @@
 #include "client/lib/device.h"
 #include "common/size.h"
 
-/* `handle` is the host's own name for it. */
+/* `handle` is the host's own name for it. Memory without one is borrowed. */
 typedef struct {
     void *data, *handle;
 } Memory;
@@ -26,17 +26,39 @@ typedef struct {
     size_t operand_count, result_count, scalar_count;
 } HostCall;
 
+/* Memory that outlasts the call, for CUDA graphs that run on the host's stream. */
+typedef struct Workspace Workspace;
+struct Workspace {
+    char *data;
+    void (*free)(Workspace *workspace);
+    /* These may be NULL. A capture happens between them, in which the host's library is to use this
+     * stream, and to take its memory from a pool that lasts as long as the workspace. `leave` gives
+     * the bytes by which the pool grew. */
+    bool (*enter)(Workspace *workspace, void *stream);
+    size_t (*leave)(Workspace *workspace);
+};
+
+/* What the host knows of the static inputs that it has been passing. */
+typedef struct {
+    int moved;   /* the position of one that has been replaced or has moved, or -1 */
+    size_t sets; /* how many modules' weights the program is serving; 0 if it is not known */
+} Weights;
+
 typedef struct Host Host;
 struct Host {
     void *stream;
     bool (*allocate)(Host *host, DType dtype, int64_t elements, Memory *memory, Error *error);
     void (*release)(Host *host, Memory memory);
+    Workspace *(*reserve)(Host *host, size_t bytes); /* NULL if there is no room */
     /* These are NULL outside PyTorch. On failure they leave no result to release. The first makes
      * the tensor behind `handle`, which it consumes, the memory of `result`: by a copy if it is not
      * laid out so. */
     bool (*adopt)(Host *host, void *handle, Tensor *result, Error *error);
     bool (*library)(Host *host, const Gcd__Library *op, HostCall *call, Error *error);
     bool (*opaque)(Host *host, uint32_t position, HostCall *call, Error *error);
+    Weights (*weights)(Host *host);
+    /* Stands for the settings that its library heeds. 0 if library steps cannot be captured. */
+    uint64_t library_settings;
 };
 
 /* The host of a plain C program: the device's own allocator, and nothing else. */
@@ -51,6 +73,7 @@ void *tensor_data(const Tensor *tensor);
 bool tensor_is_aligned(const Tensor *tensor);
 /* How many elements of memory it spans from its first; 0 if it has none. */
 int64_t tensor_span(const Tensor *tensor);
+size_t tensor_bytes(const Tensor *tensor);
 /* Whether it has the other's dtype and sizes, and its strides where they matter. */
 bool tensor_matches(const Tensor *tensor, const Tensor *other);
 /* `values` holds those of the plan's expressions. No type makes a token. */

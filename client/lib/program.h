@@ -36,7 +36,9 @@ typedef struct gcd_program {
     Device *device; /* NULL if it was only compiled */
     ParsedGraph source;
     Variant *first;
-    pthread_mutex_t lock; /* over adding a variant */
+    pthread_mutex_t lock;      /* over adding a variant */
+    struct Replayer *replayer; /* these two are for gcd.h's runs */
+    bool *is_static[2];        /* by direction */
 } Program;
 
 typedef struct {
@@ -69,8 +71,11 @@ typedef struct {
     Tensor *inputs;
     size_t input_count;
     Tensor *outputs;
-    const Plan *plan; /* the one that ran */
-    bool began;       /* after a failure: whether any step ran */
+    struct Replayer *replayer; /* NULL for no CUDA graphs */
+    const bool *is_static;     /* for each input: whether it is a weight, and so expected to stay */
+    const Plan *plan;          /* the one that ran */
+    bool began;                /* after a failure: whether any step ran */
+    bool gave_up;              /* whether this is the call at which the replayer did */
 } Invocation;
 
 bool program_run(Program *program, Host *host, Invocation *call, Error *error);

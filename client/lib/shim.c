@@ -39,6 +39,7 @@ static void find_all(Finder *f, Shim *shim, bool cuda) {
     shim->delete_tensor_object = find(f, "", "delete_tensor_object");
     shim->empty_strided = find(f, "", "empty_strided");
     shim->reinterpret = find(f, "", "_reinterpret_tensor");
+    shim->from_blob = find(f, "", "create_tensor_from_blob");
     shim->new_tensor_handle = find(f, "", "new_tensor_handle");
     shim->new_uninitialized_tensor = find(f, "", "new_uninitialized_tensor");
     shim->copy = find(f, "", "copy_");

@@ -23,6 +23,7 @@ typedef struct {
     int32_t (*delete_tensor_object)(Handle);
     int32_t (*empty_strided)(int64_t, Ints, Ints, int32_t, int32_t, int32_t, Handle *);
     int32_t (*reinterpret)(Handle, int64_t, Ints, Ints, int64_t, Handle *);
+    int32_t (*from_blob)(void *, int64_t, Ints, Ints, int64_t, int32_t, int32_t, int32_t, Handle *);
     int32_t (*new_tensor_handle)(Handle, Handle *);
     int32_t (*new_uninitialized_tensor)(Handle *);
     int32_t (*copy)(Handle, Handle, int32_t);

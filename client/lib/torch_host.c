@@ -30,10 +30,14 @@ bool torch_describe(const TorchHost *host, void *handle, Tensor *tensor, Error *
 }
 
 void *torch_view(const TorchHost *host, const Tensor *tensor, Error *error) {
-    Handle view = NULL;
-    if (tensor->dtype ? host->shim->reinterpret(tensor->memory.handle, tensor->rank, tensor->sizes,
-                                                tensor->strides, tensor->offset, &view)
-                      : host->shim->new_tensor_handle(tensor->memory.handle, &view))
+    const Shim *shim = host->shim;
+    Handle base = tensor->memory.handle, view = NULL;
+    if (!tensor->dtype ? shim->new_tensor_handle(base, &view)
+        : base
+            ? shim->reinterpret(base, tensor->rank, tensor->sizes, tensor->strides, tensor->offset,
+                                &view)
+            : shim->from_blob(tensor_data(tensor), tensor->rank, tensor->sizes, tensor->strides, 0,
+                              shim->dtypes[tensor->dtype], shim->device_type, host->ordinal, &view))
         error_set(error, ERROR_DEVICE, "PyTorch cannot make a view");
     return view;
 }
@@ -106,7 +110,7 @@ bool torch_adopt_all(TorchHost *host, Handle *handles, HostCall *call, Error *er
 }
 
 bool torch_host(TorchHost *host, const Shim *shim, int ordinal, Error *error) {
-    *host = (TorchHost){{NULL, allocate, release, adopt, torch_library}, shim, ordinal};
+    *host = (TorchHost){{NULL, allocate, release, NULL, adopt, torch_library}, shim, ordinal};
     return !shim->get_stream || !shim->get_stream(ordinal, &host->base.stream) ||
            error_set(error, ERROR_DEVICE, "PyTorch has no current stream for GPU %d", ordinal);
 }

@@ -10,7 +10,7 @@ typedef struct {
     int ordinal;
 } TorchHost;
 
-/* On the thread's current stream. The caller adds `opaque`. */
+/* On the thread's current stream. The caller adds what needs Python. */
 bool torch_host(TorchHost *host, const Shim *shim, int ordinal, Error *error);
 
 bool torch_describe(const TorchHost *host, void *handle, Tensor *tensor, Error *error);

@@ -20,8 +20,8 @@ static void require(Sample *s, bool done) {
 }
 
 static void copy(Sample *s, void *to, const void *from, const Tensor *t) {
-    size_t bytes = (size_t)tensor_span(t) * (size_t)dtype_info(t->dtype)->bytes;
-    require(s, s->program->device->methods->copy(s->program->device, to, from, bytes, &s->cause));
+    Device *device = s->program->device;
+    require(s, device->methods->copy(device, to, from, tensor_bytes(t), &s->cause));
 }
 
 static void *host_memory(Sample *s, const Tensor *t) {

@@ -241,6 +241,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"plan", plan, METH_VARARGS},
         {"adopt", adopt, METH_VARARGS},
         {"run", native_run, METH_VARARGS},
+        {"new_replayer", native_new_replayer, METH_VARARGS},
+        {"replay_counts", native_replay_counts, METH_NOARGS},
         {"ops", ops, METH_VARARGS},
         {"count", count, METH_VARARGS},
         {0},
@@ -251,6 +253,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!error_type || PyModule_AddObjectRef(module, "Error", error_type) != 0 ||
         PyModule_AddIntMacro(module, ERROR_UNSUPPORTED) != 0 ||
         PyModule_AddIntMacro(module, ERROR_MEMORY) != 0 ||
+        PyModule_AddIntMacro(module, DEFAULT_RERECORD_LIMIT) != 0 ||
         PyModule_AddStringConstant(module, "version", GCD_VERSION) != 0 ||
         PyModule_AddStringConstant(module, "build", GCD_BUILD) != 0)
         Py_CLEAR(module);

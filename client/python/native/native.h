@@ -3,7 +3,7 @@
 
 #include <Python.h>
 
-#include "client/lib/program.h"
+#include "client/lib/replay/replayer.h"
 #include "client/lib/torch_host.h"
 
 typedef struct {
@@ -14,9 +14,23 @@ typedef struct {
 
 #define DEVICE_CAPSULE "torch_gcd.device"
 #define PROGRAM_CAPSULE "torch_gcd.program"
+#define REPLAYER_CAPSULE "torch_gcd.replayer"
+
+/* The host of one call. */
+typedef struct {
+    TorchHost host;
+    PyObject *caller; /* a _native.Caller */
+    PyThreadState *thread;
+} PythonHost;
 
 /* Raises _native.Error, and returns NULL. */
 PyObject *native_raise(const Error *error, bool began);
 /* Appends a new reference, which may be NULL, and gives it up. On failure the list is cleared. */
 void native_append(PyObject **list, PyObject *item);
 PyObject *native_run(PyObject *module, PyObject *args);
+
+PyObject *native_new_replayer(PyObject *module, PyObject *args);
+PyObject *native_replay_counts(PyObject *module, PyObject *args);
+/* Host.reserve and Host.weights */
+Workspace *native_reserve(Host *host, size_t bytes);
+Weights native_weights(Host *host);

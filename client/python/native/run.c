@@ -1,12 +1,7 @@
 /* One call of a program. Tensors cross as the nameless capsules of torch._C._aoti, each of which
  * holds a handle that its receiver must drop. The GIL is held only to convert and to call back. */
+#define PY_SSIZE_T_CLEAN
 #include "client/python/native/native.h"
-
-typedef struct {
-    TorchHost host;
-    PyObject *callback;
-    PyThreadState *thread;
-} Caller;
 
 static PyObject *capsule_of(const TorchHost *host, const Tensor *tensor) {
     Error error;
@@ -42,14 +37,14 @@ static bool adopt_results(TorchHost *host, PyObject *results, HostCall *call, Er
 
 /* An exception from the op stays set, and is what the caller sees. */
 static bool call_back(Host *host, uint32_t position, HostCall *call, Error *error) {
-    Caller *caller = (Caller *)host;
+    PythonHost *caller = (PythonHost *)host;
     PyEval_RestoreThread(caller->thread);
     PyObject *operands = PyList_New(0);
     for (size_t i = 0; operands && i < call->operand_count; i++)
         native_append(&operands, capsule_of(&caller->host, &call->operands[i]));
     PyObject *results = operands
-                            ? PyObject_CallFunction(caller->callback, "INN", position, operands,
-                                                    list_of(call->scalars, call->scalar_count))
+                            ? PyObject_CallMethod(caller->caller, "step", "INN", position, operands,
+                                                  list_of(call->scalars, call->scalar_count))
                             : NULL;
     bool done = results ? adopt_results(&caller->host, results, call, error)
                         : error_set(error, ERROR_DEVICE, "the op raised an exception");
@@ -105,42 +100,61 @@ static PyObject *convert_outputs(const TorchHost *host, const Plan *plan, const 
     return list;
 }
 
-static bool invoke(Caller *caller, Program *program, Invocation *call, Error *error) {
-    caller->host.base.opaque = call_back;
-    caller->thread = PyEval_SaveThread();
-    bool done = program_run(program, &caller->host.base, call, error);
-    PyEval_RestoreThread(caller->thread);
+static bool invoke(PythonHost *python, Program *program, Invocation *call, Error *error) {
+    Host *host = &python->host.base;
+    host->opaque = call_back;
+    host->reserve = native_reserve;
+    host->weights = native_weights;
+    python->thread = PyEval_SaveThread();
+    bool done = program_run(program, host, call, error);
+    PyEval_RestoreThread(python->thread);
     return done;
+}
+
+/* Every handle among the inputs is dropped. */
+static PyObject *run(PythonHost *python, Program *program, PyObject *list, Invocation *call,
+                     Error *error, bool is_ready) {
+    const Plan *plan = program_plan(program, call->direction);
+    PyObject *result = NULL;
+    if (read_inputs(&python->host, list, plan, call->inputs, error) && is_ready &&
+        invoke(python, program, call, error))
+        result = convert_outputs(&python->host, call->plan, call->outputs);
+    else if (!PyErr_Occurred())
+        native_raise(error, call->began);
+    for (size_t i = 0; i < call->input_count; i++)
+        torch_drop(&python->host, call->inputs[i].memory.handle);
+    return result;
 }
 
 PyObject *native_run(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *capsule, *list, *result = NULL;
-    Caller caller;
+    PyObject *capsule, *list, *replayer;
+    PythonHost python;
+    const char *is_static;
+    Py_ssize_t static_count;
+    unsigned long long settings;
     int backward;
-    if (!PyArg_ParseTuple(args, "OpO!O", &capsule, &backward, &PyList_Type, &list,
-                          &caller.callback))
+    if (!PyArg_ParseTuple(args, "OpO!OOy#K", &capsule, &backward, &PyList_Type, &list,
+                          &python.caller, &replayer, &is_static, &static_count, &settings))
         return NULL;
     Program *program = PyCapsule_GetPointer(capsule, PROGRAM_CAPSULE);
     const TorchDevice *device = program ? PyCapsule_GetContext(capsule) : NULL;
     Invocation call = {backward ? BACKWARD : FORWARD, .input_count = (size_t)PyList_Size(list)};
     const Plan *plan = device ? program_plan(program, call.direction) : NULL;
-    if (!plan)
+    if (!plan || !(call.replayer = PyCapsule_GetPointer(replayer, REPLAYER_CAPSULE)))
         return PyErr_Format(PyExc_ValueError,
                             "the program is not loaded on a device, or has no such plan");
     if (!(call.inputs = calloc(call.input_count + plan->n_outputs + 1, sizeof(Tensor))))
         return PyErr_NoMemory();
     call.outputs = call.inputs + call.input_count;
+    call.is_static = (size_t)static_count == call.input_count ? (const bool *)is_static : NULL;
 
     Error error;
-    bool has_host = torch_host(&caller.host, device->shim, device->ordinal, &error);
-    if (read_inputs(&caller.host, list, plan, call.inputs, &error) && has_host &&
-        invoke(&caller, program, &call, &error))
-        result = convert_outputs(&caller.host, call.plan, call.outputs);
-    else if (!PyErr_Occurred())
-        native_raise(&error, call.began);
-    for (size_t i = 0; i < call.input_count; i++)
-        torch_drop(&caller.host, call.inputs[i].memory.handle);
+    bool has_host = torch_host(&python.host, device->shim, device->ordinal, &error);
+    python.host.base.library_settings = settings;
+    PyObject *outputs = run(&python, program, list, &call, &error, has_host);
     free(call.inputs);
-    return result;
+    int input = -1;
+    const char *reason = call.gave_up ? replayer_reason(call.replayer, &input) : NULL;
+    return outputs ? Py_BuildValue("(Nzi)", outputs, reason, input) : NULL;
 }

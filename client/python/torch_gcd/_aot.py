@@ -77,12 +77,14 @@ def _translate(module: torch.fx.GraphModule, device: torch.device, rules: Rules)
     return graph
 
 
-def _compile(module: torch.fx.GraphModule, device: torch.device, rules: Rules) -> Runner:
+def _compile(
+    module: torch.fx.GraphModule, device: torch.device, rules: Rules, is_backward: bool
+) -> Runner:
     with _stats.timed("record"):
         graph = _translate(module, device, rules)
     while True:
         try:
-            return Runner(graph)
+            return Runner(graph, is_backward=is_backward)
         except _daemon.Refused as refusal:
             if not _detach(graph.calls[refusal.call]):
                 raise
@@ -117,10 +119,9 @@ def _refuse_overlap(args: Sequence[Any], mutated: list[int]) -> None:
 class _Part:
     runner: Runner
     mutated: list[int]
-    is_backward: bool
 
     def __call__(self, args: list[Any]) -> Any:
-        if self.is_backward:
+        if self.runner.is_backward:
             refuse_double_backward()
         if self.mutated:
             _refuse_overlap(args, self.mutated)
@@ -163,11 +164,8 @@ def compile_via_aot(
 ) -> Callable[..., Any]:
     def compile_part(part: torch.fx.GraphModule, is_backward: bool) -> _Part:
         count = len(part.graph.find_nodes(op="placeholder"))
-        return _Part(
-            _compile(part, device, rules),
-            [] if is_backward else aot.mutated_inputs(count),
-            is_backward,
-        )
+        runner = _compile(part, device, rules, is_backward)
+        return _Part(runner, [] if is_backward else aot.mutated_inputs(count))
 
     with _stats.timed("aot"):
         from torch_gcd._private import aot

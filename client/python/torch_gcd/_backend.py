@@ -7,24 +7,14 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _admission, _daemon, _private, _stats
+from torch_gcd import _admission, _cudagraphs, _daemon, _private, _stats
 from torch_gcd._aot import compile_via_aot
 from torch_gcd._direct import compile_direct
 from torch_gcd._errors import GcdError, NotDirect, fall_back
 from torch_gcd._graph import leaves
-from torch_gcd._rules import Rules
+from torch_gcd._options import Options
 from torch_gcd._runner import NotRun
 from torch_gcd._wait import Switch
-
-# Inductor's modes are accepted, so that a script need change only its backend.
-_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_OPTIONS = ("route", "op_rules", "wait")
-_ROUTES = ("auto", "direct", "aot")
-
-
-def _require_known(what: str, given: Any, known: Sequence[Any]) -> None:
-    if given not in known:
-        raise ValueError(f"gcd: unknown {what} {given!r}; known: {', '.join(map(repr, known))}")
 
 
 def choose_device(module: torch.fx.GraphModule) -> torch.device | None:
@@ -40,9 +30,9 @@ def _compile(
     module: torch.fx.GraphModule,
     inputs: Sequence[Any],
     device: torch.device,
-    route: str,
-    rules: Rules,
+    options: Options,
 ) -> Callable[..., Any]:
+    route, rules = options.route, options.op_rules
     try:
         if route == "aot":
             raise NotDirect("requested", "options={'route': 'aot'}")
@@ -71,23 +61,19 @@ def gcd(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    _require_known("mode", mode or "default", _MODES)
-    options = options or {}
-    for name in options:
-        _require_known("option", name, _OPTIONS)
-    route, rules = options.get("route", "auto"), Rules(options.get("op_rules"))
-    _require_known("route", route, _ROUTES)
-    wait = options.get("wait", True)
-    _require_known("value of wait", wait, (True, False))
-
+    chosen = Options.read(mode, options or {})
     device = choose_device(module)
     if device is None:
         fall_back(GcdError("the graph has no GPU tensor, and GCD_TARGET is not emu"), warn=False)
         _mention_cpu_graphs()
         return module.forward
     try:
-        with _daemon.deferring(not wait) as pending:
-            compiled = _compile(module, inputs, device, route, rules)
+        names = list(map(_private.name_of_input, module.graph.find_nodes(op="placeholder")))
+        function = _cudagraphs.Function(
+            device, names, chosen.cudagraphs, chosen.cudagraph_rerecord_limit
+        )
+        with _daemon.deferring(not chosen.wait) as pending, _cudagraphs.compiling(function):
+            compiled = _compile(module, inputs, device, chosen)
     except _private.RestartAnalysis:
         raise
     except Exception as error:

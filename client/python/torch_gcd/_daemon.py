@@ -68,7 +68,7 @@ def count_departure(reason: str) -> None:
 
 
 @functools.cache
-def _open(device: torch.device) -> object:
+def open_device(device: torch.device) -> object:
     with _stats.timed("load"):
         ordinal = device.index if device.type == "cuda" else _EMULATOR
         return _native.open_device(ordinal, _private.shim_library(device))
@@ -102,7 +102,7 @@ class Pending:
         if self._error:
             raise explain(self._error)
         try:
-            loaded, summary = _native.compile(_open(self._device), *self._request)
+            loaded, summary = _native.compile(open_device(self._device), *self._request)
         except _native.Error as error:
             raise explain(error) from None
         _native.adopt(self._program, loaded)
@@ -126,11 +126,11 @@ def deferring(enabled: bool) -> Iterator[list[Pending]]:
 
 def _request(source: str, device: torch.device, target: str) -> tuple[object, "_native.Summary"]:
     if (pending := _pending.get()) is not None:
-        program, summary = _native.plan(_open(device), source, target, nvrtc_dir())
+        program, summary = _native.plan(open_device(device), source, target, nvrtc_dir())
         if _OUTCOMES[summary["source"]] == "misses":
             pending.append(Pending(program, source, device, summary["target"]))
             return program, summary
-    return _native.compile(_open(device), source, target, nvrtc_dir())
+    return _native.compile(open_device(device), source, target, nvrtc_dir())
 
 
 def compile_graph(

@@ -13,7 +13,7 @@ class GcdError(RuntimeError):
 
 
 class GcdWarning(RuntimeWarning):
-    """A graph runs uncompiled."""
+    """A graph runs uncompiled, or has stopped using CUDA graphs."""
 
 
 class NotDirect(Exception):

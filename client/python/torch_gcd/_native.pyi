@@ -1,10 +1,10 @@
-from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 version: str
 build: str
 ERROR_UNSUPPORTED: int
 ERROR_MEMORY: int
+DEFAULT_RERECORD_LIMIT: int
 
 class Error(Exception):
     # The message, the code, the position of the call at fault or -1, and whether a step had run.
@@ -39,14 +39,27 @@ def plan(
 ) -> tuple[object, Summary]: ...
 def adopt(planned: object, compiled: object, /) -> None: ...
 
+class Caller(Protocol):
+    def step(self, position: int, capsules: list[Any], sizes: list[int], /) -> list[Any]: ...
+    def reserve(self, size: int, /) -> object: ...
+    def weights(self) -> tuple[int, int]: ...
+
+# A choice of None is left to GCD_CUDAGRAPHS.
+def new_replayer(device: object, choice: bool | None, limit: int, /) -> object: ...
+def replay_counts() -> dict[str, float]: ...
+
 # An output is a tensor's capsule, an integer, None, or an alias: (kind, origin, sizes, strides,
-# offset). It consumes the capsules among the inputs.
+# offset). It consumes the capsules among the inputs. If the replayer gives up in this call, its
+# reason follows the outputs, and the position of the input at fault or -1.
 def run(
     program: object,
     backward: bool,
     inputs: list[Any],
-    opaque: Callable[[int, list[Any], list[int]], list[Any]] | None,
+    caller: Caller,
+    replayer: object,
+    is_static: bytes,
+    library_settings: int,
     /,
-) -> list[Any]: ...
+) -> tuple[list[Any], str | None, int]: ...
 def ops(nvrtc_dir: str | None, /) -> str: ...
 def count(reason: str, nvrtc_dir: str | None, /) -> None: ...

@@ -2,11 +2,11 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from torch_gcd import _daemon, _native, _private, _sizes, _stats, _text
+from torch_gcd import _cudagraphs, _daemon, _native, _private, _sizes, _stats, _text
 from torch_gcd._errors import GcdError, NotDirect, refuse_double_backward
 from torch_gcd._graph import Graph, leaves, map_leaves
 from torch_gcd._link import Frame, Linker, fill, remember
@@ -74,21 +74,49 @@ class GcdFunction(torch.autograd.Function):
         given = [g.to_dense().resolve_neg() for g in incoming if g is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        saved, capsules = _private.to_capsules(ctx.saved_tensors), iter(_private.to_capsules(given))
+        runner, saved = ctx.runner, ctx.saved_tensors
+        if runner.static[True] is None:
+            runner.static[True] = _cudagraphs.static_flags([*ctx.sizes, *saved, *incoming])
+        saved, capsules = _private.to_capsules(saved), iter(_private.to_capsules(given))
         # Unless the graph is retained, the plan now has the only references, and frees as it goes.
         ctx.maybe_clear_saved_tensors()
         inputs = [*ctx.sizes, *saved, *(0 if g is None else next(capsules) for g in incoming)]
-        return None, *ctx.runner.run_plan(inputs, None)
+        return None, *runner.run_plan(inputs, _Caller(runner, None, []))
+
+
+class _Caller(NamedTuple):
+    """What one run of a plan may call back for. Backward has no frame, and no opaque step."""
+
+    runner: "Runner"
+    frame: Frame | None
+    tensors: list[torch.Tensor]
+
+    def step(self, position: int, capsules: list[Any], sizes: list[int]) -> Any:
+        assert self.frame
+        return self.runner.steps[position].run(self.frame, capsules, sizes)
+
+    def reserve(self, size: int) -> _cudagraphs.Workspace:
+        return _cudagraphs.Workspace(self.runner.device, size)
+
+    def weights(self) -> tuple[int, int]:
+        flags = self.runner.static[False]
+        if not (self.frame and flags) or self.runner.is_backward:
+            return -1, 0
+        return self.runner.function.weights(self.tensors, flags)
 
 
 class Runner:
     """It can be pickled, and must then be loaded."""
 
-    def __init__(self, graph: Graph, tracking: Sequence[Tracking] | None = None) -> None:
-        """`tracking` is for each leaf of the outputs."""
+    def __init__(
+        self, graph: Graph, tracking: Sequence[Tracking] | None = None, is_backward: bool = False
+    ) -> None:
+        """`tracking` is for each leaf of the outputs. AOTAutograd's backward is a graph too."""
+        self.function, self.is_backward = _cudagraphs.current(), is_backward
+        self.static: list[bytes | None] = [None, None]  # by direction, from its first call
         with _stats.timed("record"):
             text = _text.write(graph)
-        self._source, self._device, self._seeded = text.source, graph.device, text.seeded
+        self._source, self.device, self._seeded = text.source, graph.device, text.seeded
         self._program, summary = _daemon.compile_graph(self._source, graph.device, graph)
         self._constants = [tensor for _, tensor in graph.constants]
         given = graph.inputs + [value for value, _ in graph.constants]
@@ -96,6 +124,7 @@ class Runner:
         parameters = set(graph.parameters)
         self._parameters = [i for i, at in enumerate(self._tensors) if given[at] in parameters]
         self._mutated = summary["mutated"]
+        self._has_library = bool(summary["library"]) and graph.device.type == "cuda"
         self._calls_pytorch = bool(summary["library"] or summary["opaque"])
         self.outputs = summary["outputs"]
         self.differentiable = [
@@ -106,7 +135,7 @@ class Runner:
         linker = Linker(graph.numbers)
         keeps = linker.keeps(given)
         self._scalars = [linker.scalar(*scalar) for scalar in text.scalars]
-        self._steps = {
+        self.steps = {
             at: linker.step(graph.calls[at], text.taken[at]) for at, _ in summary["opaque"]
         }
         self._tree = map_leaves(linker.leaf, graph.outputs)
@@ -126,35 +155,47 @@ class Runner:
                 raise NotDirect("mismatch", "eager differs on which outputs require a gradient")
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_program": None}
+        return self.__dict__ | {"_program": None, "function": None, "static": [None, None]}
 
     def load(self) -> None:
-        self._program, summary = _daemon.compile_graph(self._source, self._device)
-        if {position for position, _ in summary["opaque"]} != set(self._steps):
+        self.function = _cudagraphs.current()
+        self._program, summary = _daemon.compile_graph(self._source, self.device)
+        if {position for position, _ in summary["opaque"]} != set(self.steps):
             raise GcdError("the daemon leaves other calls to PyTorch than the one that was cached")
 
-    def run_plan(self, inputs: list[Any], frame: Frame | None) -> list[Any]:
-        """Without a frame it runs backward, which has no opaque step."""
+    def _name(self, position: int, caller: _Caller) -> str:
+        if not caller.frame or self.is_backward:
+            return "a saved tensor or a gradient"
+        at = self._tensors[position] if position < len(self._tensors) else len(self.function.names)
+        return self.function.names[at] if at < len(self.function.names) else f"input {position}"
 
-        def step(position: int, capsules: list[Any], sizes: list[int]) -> Any:
-            assert frame
-            return self._steps[position].run(frame, capsules, sizes)
-
+    def run_plan(self, inputs: list[Any], caller: _Caller) -> list[Any]:
+        backward = caller.frame is None
+        settings = _cudagraphs.library_settings() if self._has_library else 0
+        static = self.static[backward] or b""
+        call = (self._program, backward, inputs, caller, self.function.replayer, static, settings)
         try:
             # The graph has autocast's casts already.
             if self._calls_pytorch and _private.is_any_autocast_enabled():
                 with _private.without_autocast():
-                    return _unpack(_native.run(self._program, not frame, inputs, step))
-            return _unpack(_native.run(self._program, not frame, inputs, step))
+                    made, reason, position = _native.run(*call)
+            else:
+                made, reason, position = _native.run(*call)
         except _native.Error as error:
             message, code, _, began = error.args
             if code == _native.ERROR_MEMORY:
                 raise torch.OutOfMemoryError(f"gcd: {message}") from None
-            raise (NotRun if frame and not began else GcdError)(message) from None
+            raise (GcdError if backward or began else NotRun)(message) from None
+        made = _unpack(made)
+        if reason:
+            self.function.warn(reason, self._name(position, caller) if position >= 0 else None)
+        return made
 
     def run_forward(self, frame: Frame, tensors: list[torch.Tensor]) -> list[Any]:
         scalars = [scalar.read(frame) for scalar in self._scalars]
-        made = self.run_plan(_private.to_capsules(tensors) + scalars, frame)
+        if self.static[False] is None:
+            self.static[False] = _cudagraphs.static_flags([*tensors, *scalars])
+        made = self.run_plan(_private.to_capsules(tensors) + scalars, _Caller(self, frame, tensors))
         if self._mutated:
             torch.autograd.graph.increment_version([tensors[i] for i in self._mutated])
         return made
@@ -186,7 +227,7 @@ class Runner:
         given = [*args, *self._constants] if self._constants else args
         tensors = [given[position] for position in self._tensors]
         if self._seeded:
-            tensors.append(torch.randint(*_SEEDS, (), device=self._device))
+            tensors.append(torch.randint(*_SEEDS, (), device=self.device))
         frame = Frame()
         remember(self._keeps, given, frame)
         for name, position in self._numbers.items():

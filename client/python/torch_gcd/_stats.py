@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch_gcd import _native
+
 _COUNTS = (
     "direct",
     "via_aot",
@@ -14,9 +16,6 @@ _COUNTS = (
     "misses",
     "hits",
     "joined",
-    "cudagraph_records",
-    "cudagraph_replays",
-    "cudagraph_skips",
 )
 _PHASES = ("connect", "record", "aot", "request", "load")
 
@@ -27,7 +26,7 @@ _values: dict[str, float] = dict.fromkeys(_COUNTS, 0) | {f"{p}_seconds": 0.0 for
 def stats() -> dict[str, float]:
     """Counts of graphs by the way they took, and seconds by phase. docs/pytorch.md lists them."""
     with _lock:
-        return dict(_values)
+        return _values | _native.replay_counts()
 
 
 def add(name: str, amount: float = 1) -> None:

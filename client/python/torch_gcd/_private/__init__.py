@@ -5,6 +5,8 @@ AOTAutograd's modules are slow to import and the direct route needs none, so the
 
 import functools
 import math
+import re
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +47,36 @@ without_autocast = torch._C._DisableAutocast
 
 def shim_library(device: torch.device) -> str:
     return str(Path(torch.__file__).parent / "lib" / f"libtorch_{device.type}.so")
+
+
+# CUDA graphs
+
+
+def is_static(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter or a buffer, or has been marked as one that stays, or a view."""
+    base = tensor if tensor._base is None else tensor._base
+    return isinstance(base, torch.nn.Parameter) or hasattr(base, "_dynamo_static_input_type")
+
+
+def name_of_input(placeholder: torch.fx.Node) -> str:
+    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
+    return re.sub(r"^L\['(\w+)'\]", r"\1", re.sub(r"\._\w+\['(\w+)'\]", r".\1", str(name)))
+
+
+def convolutions_use_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+@contextmanager
+def allocating_in_pool(device: torch.device, pool: Any, owner: object) -> Iterator[None]:
+    """For the current stream. What is freed stays in the pool until its owner dies. The public
+    MemPool will not do: its destructor waits for the GPU, and aborts during another's capture."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+    weakref.finalize(owner, torch._C._cuda_releasePool, device.index, pool).atexit = False
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 # Tensors and ops

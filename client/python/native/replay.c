@@ -1,0 +1,105 @@
+/* What CUDA graphs need of Python. All of it is rare, and none of it may fail a call. */
+#include "client/python/native/native.h"
+
+static ReplayCounts counts;
+
+typedef struct {
+    Workspace base;
+    PyObject *object; /* a _cudagraphs.Workspace */
+    PyGILState_STATE state;
+} PythonWorkspace;
+
+/* Gives up the result of a call, which is a count. An interrupt is raised again afterwards. */
+static long long take_number(PyObject *result) {
+    long long number = result ? PyLong_AsLongLong(result) : -1;
+    Py_XDECREF(result);
+    bool is_interrupt = PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+    PyErr_Clear();
+    if (is_interrupt)
+        PyErr_SetInterrupt();
+    return number;
+}
+
+static void free_workspace(Workspace *workspace) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    Py_DECREF(((PythonWorkspace *)workspace)->object);
+    PyGILState_Release(state);
+    free(workspace);
+}
+
+/* The GIL is kept until `leave`. Another thread's torch.cuda.synchronize() would fail during the
+ * capture, and a finalizer could spoil it. */
+static bool enter(Workspace *workspace, void *stream) {
+    PythonWorkspace *w = (PythonWorkspace *)workspace;
+    w->state = PyGILState_Ensure();
+    if (take_number(PyObject_CallMethod(w->object, "enter", "N", PyLong_FromVoidPtr(stream))) >= 0)
+        return true;
+    PyGILState_Release(w->state);
+    return false;
+}
+
+static size_t leave(Workspace *workspace) {
+    PythonWorkspace *w = (PythonWorkspace *)workspace;
+    long long grown = take_number(PyObject_CallMethod(w->object, "leave", NULL));
+    PyGILState_Release(w->state);
+    return grown > 0 ? (size_t)grown : 0;
+}
+
+Workspace *native_reserve(Host *host, size_t bytes) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *object =
+        PyObject_CallMethod(((PythonHost *)host)->caller, "reserve", "n", (Py_ssize_t)bytes);
+    long long address = take_number(object ? PyObject_GetAttrString(object, "address") : NULL);
+    PythonWorkspace *made = address > 0 ? malloc(sizeof *made) : NULL;
+    if (made) // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        *made =
+            (PythonWorkspace){{(char *)(uintptr_t)address, free_workspace, enter, leave}, object};
+    else
+        Py_XDECREF(object);
+    PyGILState_Release(state);
+    return made ? &made->base : NULL;
+}
+
+Weights native_weights(Host *host) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *pair = PyObject_CallMethod(((PythonHost *)host)->caller, "weights", NULL);
+    int moved = (int)take_number(pair ? PySequence_GetItem(pair, 0) : NULL);
+    long long sets = take_number(pair ? PySequence_GetItem(pair, 1) : NULL);
+    Py_XDECREF(pair);
+    PyGILState_Release(state);
+    return (Weights){moved, sets > 0 ? (size_t)sets : 0};
+}
+
+static void free_replayer(PyObject *capsule) {
+    replayer_free(PyCapsule_GetPointer(capsule, REPLAYER_CAPSULE));
+}
+
+PyObject *native_new_replayer(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *capsule, *choice;
+    unsigned long long limit;
+    ReplayMode mode;
+    Error error;
+    if (!PyArg_ParseTuple(args, "OOK", &capsule, &choice, &limit))
+        return NULL;
+    const TorchDevice *device = PyCapsule_GetPointer(capsule, DEVICE_CAPSULE);
+    if (!device)
+        return NULL;
+    if (choice != Py_None)
+        mode = choice == Py_True ? REPLAY_ALWAYS : REPLAY_NEVER;
+    else if (!replayer_default_mode(&mode, &error))
+        return native_raise(&error, false);
+    Replayer *replayer = replayer_new(device->device, mode, limit, &counts);
+    PyObject *result =
+        replayer ? PyCapsule_New(replayer, REPLAYER_CAPSULE, free_replayer) : PyErr_NoMemory();
+    if (!result)
+        replayer_free(replayer);
+    return result;
+}
+
+PyObject *native_replay_counts(PyObject *module, PyObject *args) {
+    (void)module, (void)args;
+    return Py_BuildValue("{sK sK sK}", "cudagraph_records", atomic_load(&counts.records),
+                         "cudagraph_replays", atomic_load(&counts.replays), "cudagraph_skips",
+                         atomic_load(&counts.skips));
+}

@@ -1,0 +1,122 @@
+"""PyTorch's side of CUDA graphs. libgcd decides what to record, and asks here for memory and for
+what has become of a function's weights."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from torch_gcd import _daemon, _native, _private
+from torch_gcd._errors import GcdWarning
+
+
+class Workspace:
+    """The memory of a lane's recordings, with a pool for what PyTorch's library ops allocate."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self._memory = torch.empty(size, dtype=torch.uint8, device=device)
+        self.address = self._memory.data_ptr()
+        self._pool: Any = None
+        self._exits = ExitStack()
+        self._reserved = 0
+
+    def enter(self, stream: int) -> int:
+        device = self._memory.device
+        if device.type == "cuda":
+            self._pool = self._pool or torch.cuda.graph_pool_handle()
+            self._reserved = torch.cuda.memory_reserved(device)
+            with ExitStack() as exits:
+                exits.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream, device)))
+                exits.enter_context(_private.allocating_in_pool(device, self._pool, owner=self))
+                self._exits = exits.pop_all()
+        return 0
+
+    def leave(self) -> int:
+        self._exits.close()
+        device = self._memory.device
+        return torch.cuda.memory_reserved(device) - self._reserved if self._pool else 0
+
+
+def static_flags(inputs: Sequence[Any]) -> bytes:
+    return bytes(isinstance(x, torch.Tensor) and _private.is_static(x) for x in inputs)
+
+
+def library_settings() -> int:
+    """What a recording would freeze and Dynamo does not guard. Without cuDNN, convolutions use
+    cuBLAS and its workspace, which recordings on several streams could not share."""
+    cudnn = torch.backends.cudnn
+    if not cudnn.enabled:
+        return 0
+    return 1 | (_private.convolutions_use_tf32() << 1) | (cudnn.deterministic << 2)
+
+
+_Weight = tuple["weakref.ref[torch.Tensor]", int]
+
+
+def _is_current(weight: _Weight, tensor: torch.Tensor) -> bool:
+    return weight[0]() is tensor and weight[1] == tensor.data_ptr()
+
+
+def _is_succeeded(weight: _Weight, tensor: torch.Tensor) -> bool:
+    """Whether it shows that the call has the same module, or its successor. Modules that stand side
+    by side often share a buffer, and seldom a parameter."""
+    known = weight[0]()
+    return known is None or (
+        known is tensor
+        and (isinstance(tensor, torch.nn.Parameter) or not _is_current(weight, tensor))
+    )
+
+
+class Function:
+    """The recordings of one of Dynamo's graphs, forward and backward."""
+
+    def __init__(
+        self, device: torch.device, names: list[str], choice: bool | None, limit: int
+    ) -> None:
+        try:
+            self.replayer = _native.new_replayer(_daemon.open_device(device), choice, limit)
+        except _native.Error as error:
+            raise _daemon.explain(error) from None
+        self.names = names
+        self._modules: list[dict[int, _Weight]] = []
+        self._lock = threading.Lock()
+
+    def weights(self, tensors: list[torch.Tensor], flags: bytes) -> tuple[int, int]:
+        """The position of a static input that has moved or -1, and the number of modules."""
+        now = {i: tensor for i, tensor in enumerate(tensors) if flags[i]}
+        fresh = {i: (weakref.ref(tensor), tensor.data_ptr()) for i, tensor in now.items()}
+        with self._lock:
+            changes = [
+                [i for i in now if not _is_current(module[i], now[i])] for module in self._modules
+            ]
+            if not all(changes):
+                return -1, len(self._modules)
+            for module, changed in zip(self._modules, changes, strict=True):
+                if any(_is_succeeded(module[i], now[i]) for i in now):
+                    module.update(fresh)
+                    return changed[0], len(self._modules)
+            self._modules.append(fresh)
+            return -1, len(self._modules)
+
+    def warn(self, reason: str, name: str | None) -> None:
+        message = f"gcd: a function goes on without CUDA graphs: {reason}"
+        warnings.warn(f"{message} ({name})" if name else message, GcdWarning, stacklevel=2)
+
+
+_current: ContextVar[Function] = ContextVar("function")
+current = _current.get
+
+
+@contextmanager
+def compiling(function: Function) -> Iterator[None]:
+    """Programs that are compiled or loaded within it belong to the function."""
+    token = _current.set(function)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,54 @@
+"""What a user may pass to torch.compile as `mode` and `options`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch_gcd import _native
+from torch_gcd._rules import Rules
+
+# Inductor's modes are accepted, so that a script need change only its backend. Some of them say
+# whether to use CUDA graphs.
+_MODES = {
+    "default": None,
+    "lite": None,
+    "reduce-overhead": True,
+    "max-autotune": None,
+    "max-autotune-no-cudagraphs": False,
+}
+
+
+def _require_known(what: str, given: Any, known: Sequence[Any]) -> None:
+    if given not in known:
+        raise ValueError(f"gcd: unknown {what} {given!r}; known: {', '.join(map(repr, known))}")
+
+
+@dataclass(frozen=True)
+class Options:
+    route: str
+    op_rules: Rules
+    wait: bool
+    cudagraphs: bool | None
+    cudagraph_rerecord_limit: int
+
+    @staticmethod
+    def read(mode: str | None, given: Mapping[str, Any]) -> "Options":
+        _require_known("mode", mode or "default", list(_MODES))
+        for name in given:
+            _require_known("option", name, [field.name for field in fields(Options)])
+
+        def choice(name: str, *known: Any) -> Any:
+            _require_known(f"value of {name}", given.get(name, known[0]), known)
+            return given.get(name, known[0])
+
+        graphs = choice("cudagraphs", "auto", True, False)
+        limit = given.get("cudagraph_rerecord_limit", _native.DEFAULT_RERECORD_LIMIT)
+        if type(limit) is not int or limit < 0:
+            raise ValueError(f"gcd: cudagraph_rerecord_limit must be 0 or more, not {limit!r}")
+        return Options(
+            choice("route", "auto", "direct", "aot"),
+            Rules(given.get("op_rules")),
+            choice("wait", True, False),
+            _MODES[mode or "default"] if graphs == "auto" else bool(graphs),
+            min(limit, 2**63),
+        )
