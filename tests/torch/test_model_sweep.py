@@ -58,7 +58,7 @@ TIMM = {
     "regnety_002": {},
     "beit_base_patch16_224": TINY_VIT,
     "swin_tiny_patch4_window7_224": dict(
-        img_size=32, window_size=4, embed_dim=8, depths=(2, 1), num_heads=(2, 2)
+        img_size=32, window_size=4, embed_dim=8, depths=(2, 1), num_heads=(2, 2), drop_path_rate=0
     ),
     "test_byobnet": {},
     "test_efficientnet": {},
@@ -68,20 +68,31 @@ TIMM = {
 }
 
 
+# It has so many ReLUs that in float32 one is often within rounding of zero. That one then passes a
+# gradient in one run and none in another, in eager too. So it trains with SiLU in float32, and as
+# it is in float64.
+HAS_MANY_RELUS = "regnety_002"
+
+
 class Hidden(torch.nn.Module):
+    """One token is padding. Otherwise only the traced model would make a mask, and so it would get
+    another attention kernel than eager."""
+
     def __init__(self, model):
         super().__init__()
         self.model = model
 
     def forward(self, tokens):
         more = {"decoder_input_ids": tokens} if self.model.config.is_encoder_decoder else {}
-        return self.model(input_ids=tokens, **more).last_hidden_state
+        mask = torch.ones_like(tokens)
+        mask[0, -1] = 0
+        return self.model(input_ids=tokens, attention_mask=mask, **more).last_hidden_state
 
 
-def build(name):
+def build(name, **changes):
     """The model, and a maker of its input for a batch size."""
     if name in TIMM:
-        model = timm.create_model(name, num_classes=10, **TIMM[name])
+        model = timm.create_model(name, num_classes=10, **TIMM[name], **changes)
         side = TIMM[name].get("img_size", 64)
         return model, lambda batch: torch.randn(batch, 3, side, side, device=DEVICE)
     defaults = transformers.AutoConfig.for_model(name)
@@ -126,7 +137,8 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "mode", "shapes"), list(sweep(CASES, 40)))
 def test_model(name, mode, shapes, graphs):
-    model, make_input = build(name)
+    is_smoothed = (name, mode) == (HAS_MANY_RELUS, "train")
+    model, make_input = build(name, **({"act_layer": "silu"} if is_smoothed else {}))
     model = oracle.perturb(model.to(DEVICE)).train(mode == "train")
     check, counts = check_inference if mode == "infer" else check_training, Counting()
     batches = [4, 5, 6, 7] if shapes == "dynamic" else [4] * 4
@@ -139,3 +151,12 @@ def test_model(name, mode, shapes, graphs):
     calls = sum(source.count("aten.") for source, _ in graphs)
     assert counts["opaque_steps"] < 0.02 * calls
     assert bool(counts["via_aot"]) == (mode == "train" and name in HAS_AN_AUTOGRAD_FUNCTION)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_relus_train_in_float64(dynamic):
+    model, make_input = build(HAS_MANY_RELUS)
+    model = oracle.perturb(model.to(DEVICE, torch.float64)).train()
+    compiled = torch.compile(model, backend="gcd", dynamic=dynamic)
+    check_training(compiled, model, [make_input(4).double()])
