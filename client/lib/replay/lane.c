@@ -7,7 +7,7 @@
 
 enum {
     LEAST_LAUNCHES = 4,       /* a shorter stretch is as quick without a graph */
-    BYTES_A_LAUNCH = 4 << 10, /* what the driver keeps of each, on an H200 */
+    BYTES_A_LAUNCH = 4 << 10, /* what the driver keeps of each, on an H100 */
     SMALL = 256 << 10,        /* bytes: a port that is staged as soon as it moves */
     LEAST_STAGES = 4,         /* that any stretch may have */
     EXPECTED_RECORDINGS = 4,  /* of a stretch for one module: allocators go round a few addresses */

@@ -103,8 +103,12 @@ Recording *recording_make(const Walk *w, const Stretch *s, Ground *ground, Error
             buffers[port->buffer].data = made->addresses[i] =
                 can_stage(port, own) ? port->stage : own;
         }
-        for (size_t i = 0; i < s->locals.count; i++)
-            buffers[s->locals.at[i].buffer].data = ground->workspace->data + s->locals.at[i].offset;
+        for (size_t i = 0; i < s->locals.count; i++) {
+            const Local *local = &s->locals.at[i];
+            char *home =
+                local->home == IN_WORKSPACE ? ground->workspace->data : buffers[local->home].data;
+            buffers[local->buffer].data = home ? home + local->offset : NULL;
+        }
         made->graph = capture_in_host(&c, ground, error);
     } else {
         error_set(error, ERROR_MEMORY, "out of memory");

@@ -72,18 +72,14 @@ bool stretches_are_launch_bound(const Walk *w) {
 }
 
 typedef struct {
-    size_t start, end;
-    uint32_t buffer;
-} Span;
-
-typedef struct {
     Arena *arena;
     const Walk *w;
     const Plan *plan;
     size_t *births,
         *deaths; /* by buffer: one more than its step; 0 for an input, SIZE_MAX for never */
     const Stretch **porters; /* by buffer: the last stretch that made it a port */
-    Span *live;              /* the locals, in the order of their offsets */
+    LIST(uint32_t) results;  /* of the stretch at hand */
+    Local *live;             /* its locals, in the order of their offsets */
     size_t live_count;
     Division division;
 } Divider;
@@ -140,18 +136,38 @@ static void use_views(Divider *d, Stretch *s, View *const *views, size_t count) 
         use(d, s, views[i]->buffer);
 }
 
-/* In the first gap that is large enough. */
-static void place_local(Divider *d, Stretch *s, uint32_t buffer) {
+/* In the first gap of that home that is large enough. */
+static Local find_gap(const Divider *d, uint32_t buffer, uint32_t home) {
     size_t bytes =
         (bytes_of(d->w, buffer) + LOCAL_ALIGNMENT - 1) / LOCAL_ALIGNMENT * LOCAL_ALIGNMENT;
-    size_t at = 0, start = 0;
-    for (; at < d->live_count && d->live[at].start - start < bytes; at++)
-        start = d->live[at].end;
-    memmove(&d->live[at + 1], &d->live[at], (d->live_count++ - at) * sizeof(Span));
-    d->live[at] = (Span){start, start + bytes, buffer};
-    if (start + bytes > d->division.local_bytes)
-        d->division.local_bytes = start + bytes;
-    PUSH(d->arena, s->locals, ((Local){buffer, start}));
+    size_t start = 0;
+    for (size_t at = 0; at < d->live_count && d->live[at].offset < start + bytes; at++)
+        if (d->live[at].home == home && d->live[at].end > start)
+            start = d->live[at].end;
+    return (Local){buffer, home, start, start + bytes};
+}
+
+static Local find_place(const Divider *d, uint32_t buffer) {
+    for (size_t i = 0; i < d->results.count; i++) {
+        uint32_t home = d->results.at[i];
+        if (d->births[home] < d->deaths[buffer] || bytes_of(d->w, home) < bytes_of(d->w, buffer))
+            continue;
+        Local local = find_gap(d, buffer, home);
+        if (local.end <= bytes_of(d->w, home))
+            return local;
+    }
+    return find_gap(d, buffer, IN_WORKSPACE);
+}
+
+static void place_local(Divider *d, Stretch *s, uint32_t buffer) {
+    Local local = find_place(d, buffer);
+    size_t at = d->live_count++;
+    for (; at && d->live[at - 1].offset > local.offset; at--)
+        d->live[at] = d->live[at - 1];
+    d->live[at] = local;
+    if (local.home == IN_WORKSPACE && local.end > d->division.local_bytes)
+        d->division.local_bytes = local.end;
+    PUSH(d->arena, s->locals, local);
 }
 
 static void note_death(Divider *d, Stretch *s, uint32_t buffer) {
@@ -159,7 +175,7 @@ static void note_death(Divider *d, Stretch *s, uint32_t buffer) {
         PUSH(d->arena, s->dying, buffer);
     for (size_t at = 0; at < d->live_count; at++)
         if (d->live[at].buffer == buffer)
-            memmove(&d->live[at], &d->live[at + 1], (--d->live_count - at) * sizeof(Span));
+            memmove(&d->live[at], &d->live[at + 1], (--d->live_count - at) * sizeof(Local));
 }
 
 static void take_step(Divider *d, Stretch *s, const Step *step) {
@@ -201,6 +217,10 @@ static void add_stretch(Divider *d, size_t first, size_t end, size_t least) {
     if (found.launches < least)
         return;
     Stretch *s = arena_copy(d->arena, &found, sizeof found);
+    d->results.count = 0;
+    for (size_t i = first; i < end; i++)
+        if (steps[i]->kind_case == GCD__STEP__KIND_ALLOCATE && d->deaths[steps[i]->allocate] > end)
+            PUSH(d->arena, d->results, steps[i]->allocate);
     for (size_t i = first; i < end; i++)
         take_step(d, s, steps[i]);
     size_t delayed = delayed_bytes(d, s);
@@ -219,7 +239,7 @@ Division stretches_divide(Arena *arena, const Walk *w, size_t least) {
                  NEW_ARRAY(arena, size_t, plan->n_buffers),
                  NEW_ARRAY(arena, size_t, plan->n_buffers),
                  NEW_ARRAY(arena, const Stretch *, plan->n_buffers),
-                 NEW_ARRAY(arena, Span, plan->n_buffers + 1)};
+                 .live = NEW_ARRAY(arena, Local, plan->n_buffers + 1)};
     find_lives(&d);
     size_t end = plan->n_steps;
     for (size_t i = end; i--;) {

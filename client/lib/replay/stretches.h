@@ -15,11 +15,14 @@ typedef struct {
     char *stage;
 } Port;
 
-/* A buffer that lives and dies in the workspace. */
+/* A buffer that lives and dies within a stretch: in the workspace, or in one of the stretch's
+ * results before that is written. */
 typedef struct {
-    uint32_t buffer;
-    size_t offset;
+    uint32_t buffer, home; /* `home` is that result, or IN_WORKSPACE */
+    size_t offset, end;
 } Local;
+
+#define IN_WORKSPACE UINT32_MAX
 
 typedef struct {
     size_t first, end; /* steps */
