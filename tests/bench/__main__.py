@@ -19,7 +19,7 @@ import report
 import torch
 import torch._inductor.compile_fx
 import torch_gcd._backend
-from measure import measure
+from measure import Setup, measure
 from patterns import measure_patterns
 from service import graph_of, measure_daemon
 from support import programs, suite
@@ -50,17 +50,30 @@ def empty_caches():
             site.close()
 
 
+def setup_of(backend, turn, dynamic):
+    """A first step never uses CUDA graphs, so gcd's first warm start also times its plain steps."""
+    is_plain = backend == "gcd" and turn == 1
+    mode = "max-autotune-no-cudagraphs" if is_plain else None
+    return Setup(backend, dynamic, mode, turn == 0 or is_plain, backend == "gcd" and turn == 0)
+
+
 def run_workload(name, backends, options):
-    runs = {backend: [] for backend in backends}
+    def run(settings, setup):
+        result = in_child(settings, measure, name, setup)
+        print(name, setup.backend, setup.mode or "", report.progress(result), file=sys.stderr)
+        return result
+
+    runs, others = {backend: [] for backend in backends}, {}
     with empty_caches() as settings:
         for turn in range(1 + options.repeats):
             for backend in backends:
-                runs[backend].append(
-                    in_child(settings, measure, name, backend, turn == 0, options.dynamic)
-                )
-                print(name, backend, report.progress(runs[backend][-1]), file=sys.stderr)
+                runs[backend].append(run(settings, setup_of(backend, turn, options.dynamic)))
+        others["gcd-plain"] = runs["gcd"][1]
+        if "inductor" in backends and name in suite.LAUNCH_BOUND:
+            setup = Setup("inductor", options.dynamic, "reduce-overhead", times_steps=True)
+            others["reduce-overhead"] = run(settings, setup)
     floor = statistics.median(run["first_step"] for run in runs["eager"])
-    return {"floor": floor} | {backend: report.summarise(runs[backend], floor) for backend in runs}
+    return {"floor": floor} | others | {b: report.summarise(runs[b], floor) for b in runs}
 
 
 def run_daemon():

@@ -5,12 +5,21 @@ import math
 import statistics
 import time
 from collections import Counter
+from typing import NamedTuple
 
 import torch
 import torch_gcd
 from support import oracle, suite
 
-RUNS, STEPS = 5, 10
+RUNS, STEPS, LEAST_SECONDS = 5, 10, 1.0
+
+
+class Setup(NamedTuple):
+    backend: str
+    dynamic: bool
+    mode: str | None = None
+    times_steps: bool = False
+    checks: bool = False
 
 
 def seconds_for(step, times=1):
@@ -40,12 +49,24 @@ def launches_of(step):
     }
 
 
+def bytes_kept_for_cuda_graphs():
+    """What their private pools hold counts as free in PyTorch's figure for allocated memory."""
+    segments = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+    return sum(s["total_size"] - s["allocated_size"] for s in segments)
+
+
 def steady_state(step):
     seconds_for(step, STEPS)
     torch.cuda.reset_peak_memory_stats()
-    runs = [seconds_for(step, STEPS) for _ in range(RUNS)]
-    peak = torch.cuda.max_memory_allocated()
-    return {"step_ms": statistics.median(runs) * 1e3, "peak_mib": peak / 2**20} | launches_of(step)
+    runs = []
+    while len(runs) < RUNS or sum(runs) * STEPS < LEAST_SECONDS:
+        runs.append(seconds_for(step, STEPS))
+    peak = torch.cuda.max_memory_allocated() + bytes_kept_for_cuda_graphs()
+    return {
+        "step_ms": statistics.median(runs) * 1e3,
+        "peak_mib": peak / 2**20,
+        "replays": torch_gcd.stats()["cudagraph_replays"],
+    } | launches_of(step)
 
 
 def agreement(compiled, model, x):
@@ -102,35 +123,32 @@ def training_agreement(workload, dynamic):
     return {"error": error, "eager_error": eager_error, "agrees": share <= 1, "worst": name}
 
 
-def time_workload(model, backend, step, thorough, dynamic):
+def time_workload(model, step, setup):
     seconds_for(lambda: step(model))
     started = time.perf_counter()
-    compiled = torch.compile(model, backend=backend, dynamic=dynamic or None)
+    compiled = torch.compile(
+        model, backend=setup.backend, mode=setup.mode, dynamic=setup.dynamic or None
+    )
     seconds_for(lambda: step(compiled))
     result = {"first_step": time.perf_counter() - started, "card": torch.cuda.get_device_name()}
-    if backend == "gcd":
+    if setup.backend == "gcd":
         result["stats"] = torch_gcd.stats()
-    return compiled, result | (steady_state(lambda: step(compiled)) if thorough else {})
+    return compiled, result | (steady_state(lambda: step(compiled)) if setup.times_steps else {})
 
 
 @torch.no_grad()
-def measure_inference(workload, backend, thorough, dynamic):
+def measure_inference(workload, setup):
     model, x = suite.build(workload, "cuda")
-    compiled, result = time_workload(
-        oracle.perturb(model), backend, lambda callee: callee(x), thorough, dynamic
-    )
-    return result | (agreement(compiled, model, x) if thorough and backend == "gcd" else {})
+    compiled, result = time_workload(oracle.perturb(model), lambda callee: callee(x), setup)
+    return result | (agreement(compiled, model, x) if setup.checks else {})
 
 
-def measure_training(workload, backend, thorough, dynamic):
+def measure_training(workload, setup):
     model, inputs = suite.build_trainer(workload, "cuda")
     oracle.perturb(model)
-    _, result = time_workload(
-        model, backend, lambda callee: train_step(model, callee, inputs), thorough, dynamic
-    )
-    return result | (training_agreement(workload, dynamic) if thorough and backend == "gcd" else {})
+    _, result = time_workload(model, lambda callee: train_step(model, callee, inputs), setup)
+    return result | (training_agreement(workload, setup.dynamic) if setup.checks else {})
 
 
-def measure(workload, backend, thorough, dynamic):
-    method = measure_training if workload in suite.TRAINING else measure_inference
-    return method(workload, backend, thorough, dynamic)
+def measure(workload, setup):
+    return (measure_training if workload in suite.TRAINING else measure_inference)(workload, setup)

@@ -63,6 +63,16 @@ def _step_row(name, result):
     ]
 
 
+def _graph_row(name, result):
+    everyone = ("gcd", "gcd-plain", "reduce-overhead", "inductor")
+    return [
+        name,
+        "yes" if result["gcd"]["replays"] else "no",
+        *_cells(result, everyone, "step_ms", ".3f"),
+        " / ".join(_cells(result, everyone, "peak_mib", ".1f")),
+    ]
+
+
 def _phase_row(name, result):
     cold, warm = result["gcd"]["stats"], result["gcd"]["warm_stats"]
     return [name, *(f"{cold[f'{p}_seconds']:.3f} / {warm[f'{p}_seconds']:.3f}" for p in PHASES)]
@@ -91,6 +101,11 @@ TABLES = [
         "Step: milliseconds; launches and memory are eager / gcd / Inductor",
         "Eager,gcd,Inductor,Speed-up,Launches,Peak MiB",
         _step_row,
+    ),
+    (
+        "CUDA graphs: milliseconds a step",
+        "Replayed,gcd,gcd without,Inductor with,Inductor,Peak MiB",
+        _graph_row,
     ),
     (
         "Checks of gcd",

@@ -144,6 +144,7 @@ TRAINING = {
     "actor-train": actor_train,
 }
 WORKLOADS = INFERENCE | TRAINING
+LAUNCH_BOUND = ("bert-infer-b1", "actor-train")
 
 
 def build(name, device, dtype=torch.bfloat16, small=False):
