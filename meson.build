@@ -60,6 +60,7 @@ subdir('daemon/compiler')
 daemon_sources = files(
   'daemon/cache/cache.c',
   'daemon/cache/database.c',
+  'daemon/cache/difference.c',
   'daemon/cache/entries.c',
   'daemon/cache/evict.c',
   'daemon/cache/key.c',
@@ -116,8 +117,8 @@ client = declare_dependency(link_with: client_library, dependencies: common)
 daemon_needs = [compiler, cuda, libuv, sqlite, sodium, hiredis]
 gcdd = executable('gcdd', daemon_sources, kernel_sources, dependencies: daemon_needs,
                   install: true, install_dir: bin_dir)
-executable('gcd-run', 'client/tools/gcd-run.c', 'client/tools/sample.c', dependencies: client,
-           install: true, install_dir: bin_dir)
+executable('gcd-run', 'client/tools/gcd-run.c', 'client/tools/data.c', 'client/tools/sample.c',
+           dependencies: client, install: true, install_dir: bin_dir)
 executable('gcd-stat', 'client/tools/gcd-stat.c', 'client/tools/figures.c',
            dependencies: [client, jansson], install: true, install_dir: bin_dir)
 executable('gcd-ctl', 'client/tools/gcd-ctl.c', dependencies: client,
@@ -153,3 +154,4 @@ if get_option('tests')
   subdir('tests/unit')
 endif
 subdir('tests/fuzz')
+subdir('tests/planted')

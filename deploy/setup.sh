@@ -66,12 +66,16 @@ build() {
     ninja -C "$directory" --quiet ${TARGETS:-}
 }
 
+wheel_build_dir() {
+    echo "$ROOT/build/wheel$(basename "$VENV")"
+}
+
 # Builds the wheel into dist/ and installs it. Takes meson's options.
 install_from_source() {
     step "Building the wheel"
     rm -f "$ROOT"/dist/torch_gcd-*.whl
     python -m pip wheel -q --disable-pip-version-check --no-deps --no-build-isolation -w "$ROOT/dist" \
-        -Cbuild-dir="$ROOT/build/wheel$(basename "$VENV")" "${@/#/-Csetup-args=}" "$ROOT"
+        -Cbuild-dir="$(wheel_build_dir)" "${@/#/-Csetup-args=}" "$ROOT"
     python_packages -q --no-deps --force-reinstall "$ROOT"/dist/torch_gcd-*.whl
 }
 

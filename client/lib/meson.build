@@ -7,6 +7,7 @@ client_sources = files(
   'cublas.c',
   'cuda.c',
   'daemon.c',
+  'dump.c',
   'emu_work.c',
   'emulator.c',
   'fibers.c',

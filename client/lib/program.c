@@ -2,10 +2,13 @@
 #include "client/lib/program.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "client/lib/daemon.h"
+#include "client/lib/dump.h"
 #include "common/log.h"
 #include "common/plan.h"
+#include "common/settings.h"
 
 typedef struct {
     Program *program;
@@ -15,12 +18,13 @@ typedef struct {
 } Fetch;
 
 static Request *compile_request(Arena *arena, Gcd__Request__KindCase kind, Graph *graph,
-                                Options *options) {
+                                Options *options, Gcd__Compile__Cache cache) {
     Request *request = MESSAGE(arena, request);
     request->kind_case = kind;
     request->compile = MESSAGE(arena, compile);
     request->compile->graph = graph;
     request->compile->options = options;
+    request->compile->cache = cache;
     return request;
 }
 
@@ -111,10 +115,12 @@ static void fetch(void *context) {
         widen_options(arena, options, f);
     Graph *graph = f->program->source.graph;
     v->options = options;
-    v->compiled = daemon_ask(arena, &f->program->places, START_IF_ABSENT,
-                             compile_request(arena, GCD__REQUEST__KIND_COMPILE, graph, options),
-                             GCD__REPLY__KIND_COMPILED)
-                      ->compiled;
+    Request *request =
+        compile_request(arena, GCD__REQUEST__KIND_COMPILE, graph, options, f->program->cache);
+    v->compiled =
+        daemon_ask(arena, &f->program->places, START_IF_ABSENT, request, GCD__REPLY__KIND_COMPILED)
+            ->compiled;
+    dump_if_asked(&f->program->places, request, v->compiled->key);
     v->artifact = UNPACK(arena, artifact, v->compiled->artifact);
     wire_require_known_fields(arena, &v->artifact->base);
     plan_validate(arena, v->artifact);
@@ -185,8 +191,22 @@ typedef struct {
     Places *places;
     ParsedGraph *source;
     Options options;
-    const char *dump;
+    Gcd__Compile__Cache cache;
+    Gcd__Request__KindCase draft;
+    const Reply *reply;
 } Reading;
+
+static Gcd__Compile__Cache read_cache_setting(Arena *arena, bool is_trial) {
+    const char *given = setting_variable("GCD_CACHE");
+    if (given && !strcmp(given, "off"))
+        return GCD__COMPILE__CACHE__OFF;
+    if (given && strcmp(given, "on") != 0 && strcmp(given, "require") != 0)
+        arena_fail(arena, ERROR_INVALID, "GCD_CACHE must be on, off or require, not '%.40s'",
+                   given);
+    return is_trial                             ? GCD__COMPILE__CACHE__READ_ONLY
+           : given && !strcmp(given, "require") ? GCD__COMPILE__CACHE__REQUIRE
+                                                : GCD__COMPILE__CACHE__USE;
+}
 
 static void read_spec(void *context) {
     Reading *r = context;
@@ -194,6 +214,7 @@ static void read_spec(void *context) {
     r->options = r->spec->options;
     if (!r->options.target[0])
         r->options.target = r->spec->device->target;
+    r->cache = read_cache_setting(r->arena, r->spec->is_trial);
     *r->source = graph_parse(r->arena, r->spec->text, r->spec->length);
     graph_validate(r->arena, r->source->graph);
     if (!places_find(r->places, r->spec->hints, &error))
@@ -209,10 +230,12 @@ Program *program_new(const ProgramSpec *spec, Error *error) {
     program->device = spec->device;
     pthread_mutex_init(&program->lock, NULL);
     Reading reading = {&program->arena, spec, &program->places, &program->source};
-    if (arena_try(&program->arena, read_spec, &reading, error))
+    if (arena_try(&program->arena, read_spec, &reading, error)) {
+        program->cache = reading.cache;
         program->first = new_variant((Fetch){program, NULL, &reading.options}, error);
-    else
+    } else {
         add_line(error, &program->source);
+    }
     if (program->first)
         return program;
     program_free(program);
@@ -229,20 +252,21 @@ void program_free(Program *program) {
     free(program);
 }
 
-static void ask_for_dump(void *context) {
+static void ask_for_draft(void *context) {
     Reading *r = context;
     read_spec(r);
-    Request *request =
-        compile_request(r->arena, GCD__REQUEST__KIND_DUMP, r->source->graph, &r->options);
-    r->dump =
-        daemon_ask(r->arena, r->places, START_IF_ABSENT, request, GCD__REPLY__KIND_TEXT)->text;
+    Request *request = compile_request(r->arena, r->draft, r->source->graph, &r->options, r->cache);
+    r->reply = daemon_ask(r->arena, r->places, START_IF_ABSENT, request,
+                          r->draft == GCD__REQUEST__KIND_DUMP   ? GCD__REPLY__KIND_TEXT
+                          : r->draft == GCD__REQUEST__KIND_PLAN ? GCD__REPLY__KIND_COMPILED
+                                                                : GCD__REPLY__KIND_INSPECTION);
 }
 
-const char *program_dump(Arena *arena, const ProgramSpec *spec) {
-    Reading reading = {arena, spec, NEW(arena, Places), NEW(arena, ParsedGraph)};
+const Reply *program_draft(Arena *arena, const ProgramSpec *spec, Gcd__Request__KindCase kind) {
+    Reading reading = {arena, spec, NEW(arena, Places), NEW(arena, ParsedGraph), .draft = kind};
     Error error;
-    if (arena_try(arena, ask_for_dump, &reading, &error))
-        return reading.dump;
+    if (arena_try(arena, ask_for_draft, &reading, &error))
+        return reading.reply;
     add_line(&error, reading.source);
     arena_raise(arena, &error);
 }

@@ -35,6 +35,7 @@ typedef struct gcd_program {
     Places places;
     Device *device; /* NULL if it was only compiled */
     ParsedGraph source;
+    Gcd__Compile__Cache cache;
     Variant *first;
     pthread_mutex_t lock;      /* over adding a variant */
     struct Replayer *replayer; /* these two are for gcd.h's runs */
@@ -47,12 +48,13 @@ typedef struct {
     Device *device;
     Options options; /* its target is the device's, unless it names one */
     PlaceHints hints;
+    bool is_trial; /* it is to leave nothing in the cache */
 } ProgramSpec;
 
 Program *program_new(const ProgramSpec *spec, Error *error);
 void program_free(Program *program);
-/* The graph after each of the compiler's stages. Fails the arena. */
-const char *program_dump(Arena *arena, const ProgramSpec *spec);
+/* Asks for a dump, an inspection or a plan, none of which needs a kernel. Fails the arena. */
+const Reply *program_draft(Arena *arena, const ProgramSpec *spec, Gcd__Request__KindCase kind);
 
 /* What a call asks of a variant. */
 typedef struct {

@@ -1,6 +1,6 @@
 python.extension_module(
   '_native',
-  ['native/module.c', 'native/replay.c', 'native/run.c'],
+  ['native/describe.c', 'native/module.c', 'native/replay.c', 'native/run.c'],
   dependencies: client,
   limited_api: '3.10',
   install: true,

@@ -19,6 +19,7 @@ static const Usage usage = {
     "\n"
     "  --target NAME      sm_80 ... sm_120, or emu (default: $GCD_TARGET, or the first GPU's)\n"
     "  --compile-only     do not run; needs no GPU if the target is named\n"
+    "  --data FILE        take the inputs from this file, which GCD_VERIFY writes\n"
     "  --dump             print the graph after each of the compiler's stages instead\n"
     "  --size N           the value of every symbol, as far as its range allows (default: 16)\n"
     "  --skip PASS[:A-B]  leave out a pass, or its applications A to B, counted from 0\n",
@@ -29,6 +30,7 @@ typedef struct {
     ProgramSpec spec;
     bool compile_only, dump;
     int64_t size;
+    const char *data;
     Gcd__Skip skips[MAX_SKIPS], *skip_list[MAX_SKIPS];
 } Runner;
 
@@ -51,9 +53,13 @@ static void add_skip(Runner *r, char *text) {
 
 static void read_flags(Runner *r, int argc, char **argv) {
     static const struct option options[] = {
-        {"target", required_argument, NULL, 't'}, {"compile-only", no_argument, NULL, 'c'},
-        {"dump", no_argument, NULL, 'd'},         {"size", required_argument, NULL, 'n'},
-        {"skip", required_argument, NULL, 's'},   CLI_STANDARD_OPTIONS,
+        {"target", required_argument, NULL, 't'},
+        {"compile-only", no_argument, NULL, 'c'},
+        {"dump", no_argument, NULL, 'd'},
+        {"size", required_argument, NULL, 'n'},
+        {"skip", required_argument, NULL, 's'},
+        {"data", required_argument, NULL, 'i'},
+        CLI_STANDARD_OPTIONS,
     };
     gcd__options__init(&r->spec.options);
     char *setting = getenv("GCD_TARGET");
@@ -64,6 +70,8 @@ static void read_flags(Runner *r, int argc, char **argv) {
             r->spec.options.target = optarg;
         else if (flag == 'n')
             r->size = cli_integer(&usage, "--size", optarg, 0, INT64_MAX);
+        else if (flag == 'i')
+            r->data = optarg;
         else if (flag == 's')
             add_skip(r, optarg);
         r->compile_only |= flag == 'c' || flag == 'd';
@@ -91,7 +99,7 @@ static bool open_device(Runner *r, Error *error) {
 
 static void print_dump(void *context) {
     Runner *r = context;
-    fputs(program_dump(&r->arena, &r->spec), stdout);
+    fputs(program_draft(&r->arena, &r->spec, GCD__REQUEST__KIND_DUMP)->text, stdout);
 }
 
 static bool compile_and_run(Runner *r, const char *path, Error *error) {
@@ -104,7 +112,7 @@ static bool compile_and_run(Runner *r, const char *path, Error *error) {
     printf("%s: %s, key %.12s, %zu kernel%s for %s, %.1f ms\n", path,
            sources[(unsigned)v->compiled->source % COUNT_OF(sources)], v->compiled->key, kernels,
            kernels == 1 ? "" : "s", v->options->target, v->request_seconds * 1e3);
-    bool done = r->compile_only || sample_run(program, r->size, error);
+    bool done = r->compile_only || sample_run(program, r->size, r->data, error);
     program_free(program);
     return done;
 }

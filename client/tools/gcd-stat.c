@@ -20,7 +20,7 @@ static const Usage usage = {
     "  (no command)   the counters, the hit rates and the time saved\n"
     "  list           the cached graphs, most recently used first\n"
     "  show KEY       one graph with its plan and CUDA source; the start of a key will do\n"
-    "  why [KEY]      how your latest miss, or that graph, differs from the nearest other\n"
+    "  why [KEY]      why your latest miss, or that graph, was compiled; and what was not\n"
     "  settings       the daemon's settings, and where each came from\n"
     "  --json         print JSON; not for show and why\n"
     "  --prometheus   print the counters in Prometheus's text format\n"

@@ -1,7 +1,12 @@
 #include "client/tools/sample.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
+#include <string.h>
+
+#include "client/tools/data.h"
+#include "common/plan.h"
 
 enum { SHOWN = 8 };
 
@@ -10,6 +15,9 @@ typedef struct {
     Program *program;
     PlainHost host;
     int64_t size;
+    const char *path; /* of the data, or NULL */
+    Data data;
+    Tensor *incoming;    /* from the data, for each of the graph's outputs */
     Invocation calls[2]; /* by direction */
     Error cause;
 } Sample;
@@ -28,6 +36,16 @@ static void *host_memory(Sample *s, const Tensor *t) {
     return arena_alloc(&s->arena, (size_t)tensor_span(t), (size_t)dtype_info(t->dtype)->bytes);
 }
 
+/* `t` describes `data`, and then a copy on the device. */
+static void upload(Sample *s, Tensor *t, const void *data) {
+    t->memory = (Memory){0};
+    if (!t->dtype)
+        return;
+    require(s,
+            s->host.base.allocate(&s->host.base, t->dtype, tensor_span(t), &t->memory, &s->cause));
+    copy(s, t->memory.data, data, t);
+}
+
 static void make_input(Sample *s, Tensor *t, uint64_t seed) {
     void *data = host_memory(s, t);
     for (int64_t i = 0, span = tensor_span(t); i < span; i++) {
@@ -35,9 +53,7 @@ static void make_input(Sample *s, Tensor *t, uint64_t seed) {
         double unit = (double)(seed >> 40) / (1 << 24);
         dtype_write(t->dtype, data, i, dtype_is_float(t->dtype) ? 2 * unit - 1 : unit < 0.5);
     }
-    require(s,
-            s->host.base.allocate(&s->host.base, t->dtype, tensor_span(t), &t->memory, &s->cause));
-    copy(s, t->memory.data, data, t);
+    upload(s, t, data);
 }
 
 /* Makes up the plan's inputs from number `first` on. */
@@ -68,34 +84,100 @@ static void make_inputs(Sample *s, const Plan *plan, Tensor *inputs, size_t firs
     }
 }
 
-static void print_tensor(Sample *s, const Tensor *t) {
-    void *data = host_memory(s, t);
-    copy(s, data, tensor_data(t), t);
+static void read_inputs(Sample *s, Tensor *inputs) {
+    const Graph *graph = s->program->source.graph;
+    s->data = data_open(&s->arena, s->path);
+    for (size_t i = 0; i < graph->n_inputs; i++) {
+        inputs[i] = data_next(&s->data);
+        upload(s, &inputs[i], inputs[i].memory.data);
+    }
+    s->incoming = NEW_ARRAY(&s->arena, Tensor, graph->n_outputs);
+    for (size_t i = 0; i < graph->n_outputs; i++)
+        s->incoming[i] = data_next(&s->data);
+}
+
+/* False if there is none. */
+static bool take_incoming(Sample *s, Tensor *inputs) {
+    bool any = false;
+    for (size_t i = 0; i < s->program->source.graph->n_outputs; i++) {
+        if (!plan_is_differentiable(program_plan(s->program, FORWARD)->outputs[i]))
+            continue;
+        *inputs = s->incoming[i];
+        any |= inputs->dtype != NO_DTYPE;
+        upload(s, inputs++, s->incoming[i].memory.data);
+    }
+    return any;
+}
+
+static int64_t count_elements(const Tensor *t) {
     int64_t count = tensor_span(t) > 0;
     for (int d = 0; d < t->rank; d++)
         count *= t->sizes[d];
+    return count;
+}
+
+/* In row-major order. */
+static double element(const Tensor *t, const void *data, int64_t position) {
+    int64_t offset = 0;
+    for (int d = t->rank - 1; d >= 0; position /= t->sizes[d--])
+        offset += position % t->sizes[d] * t->strides[d];
+    return dtype_read(t->dtype, data, offset);
+}
+
+static void print_values(Sample *s, const Tensor *t, const void *data) {
+    int64_t count = count_elements(t);
     double sum = 0;
     printf("%s =", tensor_text(&s->arena, t));
     for (int64_t i = 0; i < count; i++) {
-        int64_t offset = 0, rest = i;
-        for (int d = t->rank - 1; d >= 0; rest /= t->sizes[d--])
-            offset += rest % t->sizes[d] * t->strides[d];
-        double value = dtype_read(t->dtype, data, offset);
-        sum += value;
+        sum += element(t, data, i);
         if (i < SHOWN)
-            printf(" %.6g", value);
+            printf(" %.6g", element(t, data, i));
     }
     printf("%s (sum %.9g)\n", count > SHOWN ? " ..." : "", sum);
 }
 
+static void *print_tensor(Sample *s, const Tensor *t) {
+    void *data = host_memory(s, t);
+    copy(s, data, tensor_data(t), t);
+    print_values(s, t, data);
+    return data;
+}
+
+/* Below it comes what the data expects, if that goes on. */
+static void print_result(Sample *s, const Tensor *t) {
+    const void *data = t->dtype ? print_tensor(s, t) : NULL;
+    Tensor expected = s->data.at == s->data.end ? (Tensor){0} : data_next(&s->data);
+    if (!data || !expected.dtype)
+        return;
+    if (t->rank != expected.rank ||
+        memcmp(t->sizes, expected.sizes, (size_t)t->rank * sizeof(int64_t)) != 0)
+        arena_fail(&s->arena, ERROR_INVALID, "the data expects %s",
+                   tensor_text(&s->arena, &expected));
+    double largest = 0;
+    for (int64_t i = 0, count = count_elements(t); i < count; i++) {
+        double a = element(t, data, i), b = element(&expected, expected.memory.data, i);
+        largest = fmax(largest, isnan(a) != isnan(b) ? INFINITY : fabs(a - b));
+    }
+    printf("  expected: ");
+    print_values(s, &expected, expected.memory.data);
+    printf("  largest difference: %.6g\n", largest);
+}
+
+/* NULL for a backward to which the data gives no gradient. */
 static const Invocation *run_plan(Sample *s, Direction direction) {
     const Plan *plan = program_plan(s->program, direction);
+    size_t saved = direction == BACKWARD ? program_saved(s->program) : 0;
     Invocation *call = &s->calls[direction];
     *call = (Invocation){direction, NEW_ARRAY(&s->arena, Tensor, plan->n_inputs), plan->n_inputs,
                          NEW_ARRAY(&s->arena, Tensor, plan->n_outputs)};
     if (direction == BACKWARD)
         program_take_saved(s->program, &s->calls[FORWARD], call->inputs);
-    make_inputs(s, plan, call->inputs, direction == BACKWARD ? program_saved(s->program) : 0);
+    if (!s->path)
+        make_inputs(s, plan, call->inputs, saved);
+    else if (direction == FORWARD)
+        read_inputs(s, call->inputs);
+    else if (!take_incoming(s, call->inputs + saved))
+        return NULL;
     require(s, program_run(s->program, &s->host.base, call, &s->cause));
     return call;
 }
@@ -106,10 +188,9 @@ static void run(void *context) {
     const Invocation *call = run_plan(s, FORWARD);
     for (size_t i = 0; i < graph->n_outputs; i++) {
         printf("output %zu: ", i);
-        if (call->outputs[i].dtype)
-            print_tensor(s, &call->outputs[i]);
-        else
+        if (!call->outputs[i].dtype)
             printf("%" PRId64 "\n", call->outputs[i].sizes[0]);
+        print_result(s, &call->outputs[i]);
     }
     for (size_t i = 0; i < graph->n_inputs; i++) {
         if (call->plan->inputs[i]->mutated) {
@@ -117,16 +198,14 @@ static void run(void *context) {
             print_tensor(s, &call->inputs[i]);
         }
     }
-    if (!program_plan(s->program, BACKWARD))
+    if (!program_plan(s->program, BACKWARD) || !(call = run_plan(s, BACKWARD)))
         return;
-    const Tensor *gradient = run_plan(s, BACKWARD)->outputs;
+    const Tensor *gradient = call->outputs;
     for (size_t i = 0; i < graph->n_inputs; i++) {
         if (graph->inputs[i]->role != GCD__INPUT__ROLE__REQUIRES_GRAD)
             continue;
         printf("gradient of input %zu: %s", i, gradient->dtype ? "" : "none\n");
-        if (gradient->dtype)
-            print_tensor(s, gradient);
-        gradient++;
+        print_result(s, gradient++);
     }
 }
 
@@ -140,9 +219,9 @@ static void release_all(Sample *s, const Invocation *call) {
             s->host.base.release(&s->host.base, call->outputs[i].memory);
 }
 
-bool sample_run(Program *program, int64_t size, Error *error) {
+bool sample_run(Program *program, int64_t size, const char *data, Error *error) {
     Device *device = program->device;
-    Sample s = {{0}, program, host_plain(device, NULL), size};
+    Sample s = {{0}, program, host_plain(device, NULL), size, data};
     if (!device->methods->enter(device, error))
         return false;
     bool done = arena_try(&s.arena, run, &s, error);

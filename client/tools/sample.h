@@ -1,8 +1,8 @@
-/* Running a program on made-up inputs, and printing what comes out. */
+/* Runs a program once, forward and backward, and prints what comes out. */
 #pragma once
 
 #include "client/lib/program.h"
 
-/* Floats are spread over -1 .. 1, and integers are 0 or 1. They are the same in every run. Each
- * symbol is as near to `size` as its range allows. */
-bool sample_run(Program *program, int64_t size, Error *error);
+/* The inputs are in the file `data`. If that is NULL they are made up, the same in every run, with
+ * each symbol as near to `size` as its range allows. */
+bool sample_run(Program *program, int64_t size, const char *data, Error *error);

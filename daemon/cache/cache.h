@@ -39,7 +39,8 @@ bool cache_flush(Cache *cache);
 
 bool cache_zero(Cache *cache, Error *error);
 bool cache_clear(Cache *cache, Error *error);
-bool cache_evict(Cache *cache, const Key *key, Error *error);
+/* `cause` is for cache_explain(). */
+bool cache_evict(Cache *cache, const Key *key, const char *cause, Error *error);
 /* Gives the space of what was evicted back to the disk. It waits for every view to end. */
 bool cache_shrink(Cache *cache);
 
@@ -76,5 +77,6 @@ Gcd__Entries *cache_list(const CacheView *view);
 Key cache_complete_key(const CacheView *view, const char *prefix);
 /* An entry's request, plan and CUDA. */
 void cache_show(const CacheView *view, Text *text, const Key *key);
-/* How an entry differs from the nearest other. Without a key, the one that `user` last missed. */
+/* Why an entry had to be compiled; without a key, the one that `user` last missed, and then what
+ * has not been compiled as it might. */
 void cache_explain(const CacheView *view, Text *text, const Key *key, uid_t user);

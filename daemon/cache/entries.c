@@ -33,6 +33,8 @@ static void write_entry(Database *db, void *context) {
     database_run(db, "REPLACE INTO artifacts VALUES (?, ?, ?, ?)", "ttbb", key, checksum.hex,
                  entry->artifact, bytes_of(entry->request));
     database_run(db, "DELETE FROM graph_kernels WHERE graph = ?", "t", key);
+    if (entry->was_damaged)
+        cache_note_loss(db, key, "damaged");
     for (size_t i = 0; i < entry->kernels && !db->error.code; i++) {
         const Key *its = &entry->kernel_keys[i];
         checksum = checksum_of(its, entry->binaries[i], NULL, 0);
@@ -125,7 +127,7 @@ static Finding read_entry(const CacheView *view, CacheEntry *entry) {
 
 bool cache_find_graph(const CacheView *view, CacheEntry *entry) {
     Finding finding = read_entry(view, entry);
-    if (finding == DAMAGED) {
+    if ((entry->was_damaged = finding == DAMAGED)) {
         log_line(LOG_WARNING, "entry %s is damaged, and will be compiled again", entry->key.hex);
         cache_count(view->cache, COUNTER_damaged, 1);
         cache_count(view->cache, COUNTER_evictions, 1);
@@ -162,7 +164,7 @@ bool cache_read_whole(const CacheView *view, CacheEntry *entry) {
 
 static void drop_damaged(const CacheView *view, const Key *key) {
     Error error;
-    if (!cache_evict(view->cache, key, &error))
+    if (!cache_evict(view->cache, key, "damaged", &error))
         arena_raise(view->arena, &error);
     cache_count(view->cache, COUNTER_damaged, 1);
 }

@@ -18,7 +18,7 @@ int64_t cache_budget(const Cache *cache) {
     return cache->max_bytes - index - (log < most_log ? log : most_log);
 }
 
-static void drop(Database *db, const char *key) {
+static void drop(Database *db, const char *key, const char *cause) {
     static const char *const steps[] = {
         ("DELETE FROM kernels WHERE key IN (SELECT kernel FROM graph_kernels WHERE graph = ?1) AND "
          "NOT EXISTS (SELECT 1 FROM graph_kernels WHERE kernel = kernels.key AND graph != ?1)"),
@@ -27,6 +27,7 @@ static void drop(Database *db, const char *key) {
         "DELETE FROM artifacts WHERE key = ?",
         "DELETE FROM graphs WHERE key = ?",
     };
+    cache_note_loss(db, key, cause);
     for (size_t i = 0; i < COUNT_OF(steps); i++)
         database_run(db, steps[i], "t", key);
     /* Otherwise a damaged index could offer the same entry for ever. */
@@ -57,7 +58,7 @@ static void drop_oldest(Database *db, void *context) {
         Key key;
         key_parse(&key, database_text(db, row, 0));
         sqlite3_reset(row);
-        drop(db, key.hex);
+        drop(db, key.hex, "evicted");
     }
     database_run(db, "PRAGMA incremental_vacuum", "");
 }
@@ -94,14 +95,19 @@ bool cache_trim(Cache *cache) {
     return true;
 }
 
-static void drop_one(Database *db, void *key) {
-    if (database_number(db, "SELECT count(*) FROM graphs WHERE key = ?", "t", key))
-        drop(db, key);
+typedef struct {
+    const char *key, *cause;
+} Loss;
+
+static void drop_one(Database *db, void *context) {
+    const Loss *loss = context;
+    if (database_number(db, "SELECT count(*) FROM graphs WHERE key = ?", "t", loss->key))
+        drop(db, loss->key, loss->cause);
     database_run(db, "PRAGMA incremental_vacuum", "");
 }
 
-bool cache_evict(Cache *cache, const Key *key, Error *error) {
-    if (!cache_write(cache, drop_one, (void *)key->hex, error))
+bool cache_evict(Cache *cache, const Key *key, const char *cause, Error *error) {
+    if (!cache_write(cache, drop_one, &(Loss){key->hex, cause}, error))
         return false;
     cache_count(cache, COUNTER_evictions, 1);
     return true;

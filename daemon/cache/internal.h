@@ -59,6 +59,11 @@ double cache_now(void);
 bool cache_read_whole(const CacheView *view, CacheEntry *entry);
 char *cache_keep_text(const CacheView *view, sqlite3_stmt *row, int column);
 
+/* why.c */
+
+/* Within a change: notes why an entry is gone, as "evicted" or "damaged". */
+void cache_note_loss(Database *db, const char *key, const char *cause);
+
 /* ledger.c */
 
 /* Those in the file, plus those that have yet to be written. It must be a view's first read. */

@@ -13,6 +13,7 @@ typedef struct {
     Bytes *binaries;
     const char **sources;
     double compile_seconds;
+    bool was_damaged; /* it takes the place of one that failed its checksum */
 } CacheEntry;
 
 enum { SEAL_BYTES = 32 };

@@ -29,6 +29,11 @@ static const char *const migrations[] = {
     "  WITHOUT ROWID;",
 };
 
+/* Tables that an earlier release can ignore come without a new version, so that it can go on
+ * sharing the file. */
+static const char additions[] =
+    "CREATE TABLE IF NOT EXISTS losses (key TEXT NOT NULL, cause TEXT NOT NULL)";
+
 enum { LATEST = COUNT_OF(migrations) };
 
 static int read_version(Database *db, int oldest) {
@@ -72,5 +77,6 @@ bool schema_upgrade(Database *db, int patience) {
     /* Free pages can be given back to the disk only if the file is made that way. */
     return !db->error.code &&
            (version || database_execute(db, "PRAGMA auto_vacuum = INCREMENTAL")) &&
-           use_log(db, patience) && (version == LATEST || migrate(db));
+           use_log(db, patience) && (version == LATEST || migrate(db)) &&
+           database_execute(db, additions);
 }

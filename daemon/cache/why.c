@@ -1,24 +1,25 @@
-/* Why a graph missed: the lines in which its request differs from the most similar one in the
- * cache. Values are numbered by position, so only lines at the same position are compared. */
+/* gcd-stat's `why`: the cause of a miss, and what has not been compiled as it might. */
+#include <inttypes.h>
 #include <string.h>
 
+#include "common/table.h"
+#include "daemon/cache/difference.h"
 #include "daemon/cache/internal.h"
 
-enum { MOST_LINES = 10, MOST_COLUMNS = 200 };
+enum { MAX_LOSSES = 1000 };
 
-/* Counts the lines that differ. `text`, unless NULL, gets the first few. */
-static size_t compare(Text *text, const char *now, const char *before) {
-    size_t differences = 0;
-    for (int line = 1; *now || *before; line++) {
-        size_t a = strcspn(now, "\n"), b = strcspn(before, "\n");
-        if ((a != b || memcmp(now, before, a) != 0) && ++differences <= MOST_LINES && text)
-            text_add(text, "  line %d: %.*s\n     was: %.*s\n", line,
-                     (int)(a < MOST_COLUMNS ? a : MOST_COLUMNS), now,
-                     (int)(b < MOST_COLUMNS ? b : MOST_COLUMNS), before);
-        now += a + (now[a] != '\0');
-        before += b + (before[b] != '\0');
-    }
-    return differences;
+/* Sixteen digits of a key are enough to tell a loss by. */
+void cache_note_loss(Database *db, const char *key, const char *cause) {
+    database_run(db, "INSERT INTO losses VALUES (substr(?, 1, 16), ?)", "tt", key, cause);
+    database_run(db, "DELETE FROM losses WHERE rowid <= last_insert_rowid() - ?", "i",
+                 (int64_t)MAX_LOSSES);
+}
+
+static const char *loss_of(const CacheView *view, const char *key) {
+    static const char sql[] =
+        "SELECT cause = 'damaged' FROM losses WHERE key = substr(?, 1, 16) ORDER BY rowid DESC";
+    sqlite3_stmt *row = database_query(view->db, sql, "t", key);
+    return !database_row(view->db, row) ? NULL : sqlite3_column_int(row, 0) ? "damaged" : "evicted";
 }
 
 static const char *request_of(const CacheView *view, const char *key) {
@@ -34,17 +35,19 @@ static const char *last_miss(const CacheView *view, uid_t user) {
     return database_row(view->db, row) ? cache_keep_text(view, row, 0) : NULL;
 }
 
-/* It looks at the entries that are closest in their number of calls. */
+/* It looks at the earlier entries that are closest in their number of calls. */
 static const char *nearest(const CacheView *view, const char *key, const char *request) {
     static const char sql[] =
-        "SELECT key FROM graphs g, (SELECT calls AS wanted FROM graphs WHERE key = ?2) "
-        "WHERE key != ?2 AND " IS_VISIBLE " ORDER BY abs(calls - wanted), last_used DESC LIMIT 200";
+        "SELECT key FROM graphs g JOIN artifacts a USING (key), "
+        "(SELECT calls AS wanted, artifacts.rowid AS stored FROM graphs JOIN artifacts USING (key) "
+        "WHERE key = ?2) WHERE a.rowid < stored AND " IS_VISIBLE
+        " ORDER BY abs(calls - wanted), last_used DESC LIMIT 200";
     const char *best = NULL;
     size_t fewest = SIZE_MAX;
     sqlite3_stmt *row = database_query(view->db, sql, "it", view->user, key);
     while (database_row(view->db, row)) {
         const char *other = cache_keep_text(view, row, 0);
-        size_t differences = compare(NULL, request, request_of(view, other));
+        size_t differences = difference_count(request, request_of(view, other));
         if (differences < fewest) {
             fewest = differences;
             best = other;
@@ -54,27 +57,113 @@ static const char *nearest(const CacheView *view, const char *key, const char *r
 }
 
 static void explain(const CacheView *view, Text *text, const char *key) {
-    const char *request = arena_format(view->arena, "%s", request_of(view, key));
-    const char *other = nearest(view, key, request);
-    if (!other) {
-        text_add(text, "%.12s is new: there is no other entry to compare it with\n", key);
+    const char *loss = loss_of(view, key);
+    if (loss) {
+        text_add(text, "%.12s missed: it had been cached, and was %s\n", key, loss);
         return;
     }
-    Text lines = text_new(view->arena);
-    size_t count = compare(&lines, request, request_of(view, other));
-    if (count)
-        text_add(text, "%.12s differs from %.12s in %zu line%s\n%s", key, other, count,
-                 count == 1 ? "" : "s", lines.data);
-    else
-        text_add(text, "%.12s is the same request as %.12s, for another gcd or NVRTC\n", key,
-                 other);
+    const char *request = arena_format(view->arena, "%s", request_of(view, key));
+    const char *other = nearest(view, key, request);
+    const char *before = other ? arena_format(view->arena, "%s", request_of(view, other)) : "";
+    if (!other) {
+        text_add(text, "%.12s missed: it is new, and there is no earlier entry\n", key);
+    } else if (!strcmp(request, before)) {
+        text_add(text,
+                 "%.12s missed: the compiler changed. %.12s is the same request, for another gcd "
+                 "or NVRTC\n",
+                 key, other);
+    } else {
+        text_add(text, "%.12s missed: it is new. The nearest earlier entry is %.12s\n", key, other);
+        difference_print(text, request, before);
+    }
+}
+
+static void list_departures(Text *text, const int64_t counts[COUNTER_COUNT]) {
+    static const char prefix[] = "via_aot_";
+    const char *heading = "\nGraphs that left the direct route\n";
+    for (Counter c = 0; c < COUNTER_COUNT; c++) {
+        if (!counts[c] || strncmp(counter_name(c), prefix, strlen(prefix)) != 0)
+            continue;
+        text_add(text, "%s  %6" PRId64 "  %s\n", heading, counts[c],
+                 counter_name(c) + strlen(prefix));
+        heading = "";
+    }
+}
+
+typedef struct {
+    const char *line;
+    size_t steps;
+} OpaqueOp;
+
+typedef struct {
+    Arena *arena;
+    Table seen;
+    LIST(OpaqueOp *) ops;
+} Census;
+
+typedef struct {
+    Census *census;
+    Arena scratch;
+    Bytes packed;
+    const Plan *plan;
+} Unpacking;
+
+static void unpack(void *context) {
+    Unpacking *u = context;
+    const Artifact *artifact = UNPACK(&u->scratch, artifact, u->packed);
+    u->plan = artifact->forward;
+}
+
+static void count_steps(void *context) {
+    const Unpacking *u = context;
+    Census *c = u->census;
+    for (size_t i = 0; u->plan && i < u->plan->n_steps; i++) {
+        const Step *step = u->plan->steps[i];
+        if (step->kind_case != GCD__STEP__KIND_OPAQUE || !step->opaque)
+            continue;
+        char *line =
+            arena_format(c->arena, "%.256s: %.256s", step->opaque->op, step->opaque->reason);
+        OpaqueOp **op = (OpaqueOp **)table_slot(c->arena, &c->seen, line, strlen(line));
+        if (!*op)
+            PUSH(c->arena, c->ops, *op = arena_copy(c->arena, &(OpaqueOp){line}, sizeof **op));
+        (*op)->steps++;
+    }
+}
+
+static void list_opaque_ops(const CacheView *view, Text *text) {
+    static const char sql[] =
+        "SELECT artifact FROM artifacts WHERE key IN (SELECT key FROM graphs g "
+        "WHERE " IS_VISIBLE " ORDER BY last_used DESC LIMIT 200)";
+    Census census = {view->arena};
+    sqlite3_stmt *row = database_query(view->db, sql, "i", view->user);
+    while (database_row(view->db, row)) {
+        Unpacking u = {&census, .packed = database_bytes(view->db, row, 0)};
+        Error error;
+        bool counted = !arena_try(&u.scratch, unpack, &u, &error) ||
+                       arena_try(view->arena, count_steps, &u, &error);
+        arena_free(&u.scratch);
+        if (!counted)
+            arena_raise(view->arena, &error);
+    }
+    EACH (op, census.ops)
+        text_add(text, "%s  %6zu  %s\n",
+                 op_at ? "" : "\nSteps left to PyTorch, in the last 200 entries used\n", op->steps,
+                 op->line);
 }
 
 void cache_explain(const CacheView *view, Text *text, const Key *key, uid_t user) {
+    int64_t counts[COUNTER_COUNT] = {0};
+    if (!key)
+        cache_read_counts(view->cache, view->db, counts);
     const char *missed = key ? key->hex : last_miss(view, user);
     if (missed)
         explain(view, text, missed);
     else
         text_put(text, "none of your misses is in the cache\n");
+    if (counts[COUNTER_rebuilds])
+        text_put(text, "A damaged database has been set aside, and what it held counts as new\n");
+    list_departures(text, counts);
+    if (!key)
+        list_opaque_ops(view, text);
     cache_require_read(view);
 }

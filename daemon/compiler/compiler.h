@@ -10,7 +10,10 @@ typedef struct {
     const char **sources; /* one for each of the artifact's kernels */
 } Compilation;
 
-/* The graph must have passed graph_validate(). `dump`, unless NULL, gets it after each stage. */
-Compilation compile(Arena *arena, const Graph *graph, const Options *options, Text *dump);
+/* The graph must have passed graph_validate(). */
+Compilation compile(Arena *arena, const Graph *graph, const Options *options);
+/* Compiles only to say how. `dump`, unless NULL, gets the graph after each stage. */
+Gcd__Inspection *compiler_inspect(Arena *arena, const Graph *graph, const Options *options,
+                                  Text *dump);
 /* A line for each op that has a rule: its name, and "compile" or "library". */
 void compiler_list_ops(Text *text);

@@ -27,18 +27,36 @@
 typedef enum { PASSES(X) PASS_COUNT } Pass;
 #undef X
 
+/* A pass can run in several subsystems. Their names can be skipped as the passes' can. */
+typedef enum {
+    NO_SUBSYSTEM = PASS_COUNT,
+    SUBSYSTEM_PRE_GRAD,
+    SUBSYSTEM_POST_GRAD,
+    SUBSYSTEM_FUSION,
+    TALLIES
+} Subsystem;
+
+typedef struct {
+    uint32_t applications;
+    const char *skipped_pass; /* of the first one that was left out; else NULL */
+    int skipped_call;
+} Tally;
+
 typedef struct {
     Arena *arena;
     const Graph *graph;
     const Options *options;
     const Target *target;
     Algebra algebra;
-    uint32_t applications[PASS_COUNT];
+    Subsystem subsystem;    /* the one that is running */
+    Tally tallies[TALLIES]; /* by pass or subsystem */
 } Job;
 
-const char *job_pass_name(Pass pass);
-/* Counts an application that a pass is about to make. False if the options skip it. */
-bool job_applies(Job *job, Pass pass);
+/* Of a pass or a subsystem; NULL for NO_SUBSYSTEM. */
+const char *job_tally_name(int tally);
+/* Counts an application that a pass is about to make, to what stems from the graph's call at that
+ * position. False if the options skip it. */
+bool job_applies(Job *job, Pass pass, int call);
 /* Backward's inputs are numbered after forward's. */
 bool job_input_is_aligned(const Job *job, int input);
 /* A broken invariant: the request fails, and the daemon goes on. */

@@ -50,6 +50,7 @@ compiler_sources = files(
   'lower/rules_view.c',
   'lower/value.c',
   'lower/window.c',
+  'observer.c',
   'passes/cse.c',
   'passes/dead_code.c',
   'passes/fold.c',

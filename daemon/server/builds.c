@@ -34,6 +34,10 @@ struct Build {
     Error error, uncached;
 };
 
+static bool stores(Gcd__Compile__Cache use) {
+    return use == GCD__COMPILE__CACHE__USE || use == GCD__COMPILE__CACHE__REQUIRE;
+}
+
 /* Answering */
 
 static void answer(const Build *b, Connection *c, const Error *error) {
@@ -88,7 +92,7 @@ static void seal(void *context) {
 static void store(Task *task) {
     Build *b = CONTAINER_OF(task, Build, task);
     Error ignored;
-    if (b->error.code)
+    if (b->error.code || !stores(b->compile->cache))
         return;
     if (!cache_store(b->server->cache, &b->entry, &b->uncached))
         cache_count(b->server->cache, COUNTER_uncached, 1);
@@ -142,7 +146,7 @@ static void plan(void *context) {
     Build *b = context;
     Arena *arena = &b->arena;
     quarantine_check(arena, &b->key);
-    Compilation result = compile(arena, b->compile->graph, b->compile->options, NULL);
+    Compilation result = compile(arena, b->compile->graph, b->compile->options);
     size_t count = result.artifact->n_kernels;
     const char *toolchain = toolchain_identity(b->server->toolchain, b->target);
     b->entry.artifact = wire_pack(arena, &result.artifact->base);
@@ -158,7 +162,8 @@ static void plan(void *context) {
         const char *unit = toolchain_unit(arena, b->target, result.sources[i]);
         b->entry.kernel_keys[i] = key_of_kernel(unit, b->target->name, toolchain);
         quarantine_check(arena, &b->entry.kernel_keys[i]);
-        b->needs[i] = (Need){b->entry.kernel_keys[i], unit, take_kernel, b};
+        b->needs[i] = (Need){b->entry.kernel_keys[i], unit, take_kernel, b,
+                             b->compile->cache == GCD__COMPILE__CACHE__OFF};
         b->longest_first[i] = &b->needs[i];
     }
     qsort(b->longest_first, count, sizeof(Need *), by_length);
@@ -194,13 +199,17 @@ static void take_from_fleet(void *context, const CacheEntry *found) {
         cache_count(b->server->cache, COUNTER_microseconds_saved,
                     (int64_t)(found->compile_seconds * 1e6));
         finish_part(b);
+    } else if (b->compile->cache == GCD__COMPILE__CACHE__REQUIRE) {
+        error_set(&b->error, ERROR_INVALID, "GCD_CACHE is 'require', and graph %.12s is not cached",
+                  b->key.hex);
+        finish_part(b);
     } else {
         b->task = (Task){run_plan, request_kernels, give_up};
         workers_submit(b->server->pools[COMPILERS], &b->task, lane_of(b));
     }
 }
 
-void build_start(Connection *c) {
+void build_start(Connection *c, bool was_damaged) {
     Server *server = c->server;
     const Inquiry *inquiry = &c->inquiry;
     const Gcd__Compile *compile = inquiry->request->compile;
@@ -214,16 +223,25 @@ void build_start(Connection *c) {
                  .compile = compile,
                  .target = inquiry->target,
                  .key = c->key,
-                 .entry = {c->key, inquiry->target->name, inquiry->text, compile->graph->n_calls},
+                 .entry = {c->key, inquiry->target->name, inquiry->text, compile->graph->n_calls,
+                           .was_damaged = was_damaged},
                  .unfinished = 1};
     server->builds = b;
-    if (!(b->claim = fleet_ask(server->fleet, &b->key, take_from_fleet, b)))
+    if (!stores(compile->cache) ||
+        !(b->claim = fleet_ask(server->fleet, &b->key, take_from_fleet, b)))
         take_from_fleet(b, NULL);
+}
+
+/* Nobody gets an outcome that follows from how another uses the cache. */
+static bool may_join(const Build *b, const Connection *c) {
+    Gcd__Compile__Cache ours = c->inquiry.request->compile->cache, theirs = b->compile->cache;
+    return key_equal(&b->key, &c->key) && (ours == theirs || (theirs == GCD__COMPILE__CACHE__USE &&
+                                                              ours != GCD__COMPILE__CACHE__OFF));
 }
 
 bool build_join(Connection *c) {
     Build *b = c->server->builds;
-    while (b && !key_equal(&b->key, &c->key))
+    while (b && !may_join(b, c))
         b = b->next;
     if (b) {
         connection_queue(c);

@@ -1,5 +1,5 @@
-/* Requests that run the compiler but not NVRTC, and leave the cache alone: a dump of each stage, or
- * the plan for a client that does not wait for its kernels. */
+/* Requests that run the compiler but not NVRTC, and leave the cache alone: a dump of each stage, an
+ * inspection, or the plan for a client that does not wait for its kernels. */
 #include <stdlib.h>
 
 #include "daemon/compiler/compiler.h"
@@ -12,23 +12,29 @@ typedef struct {
     const Request *request;
     Key key;
     Arena arena;
-    Text dump;
+    Reply reply;
     Bytes artifact;
     Error error;
 } Draft;
 
-static bool is_dump(const Draft *d) {
-    return d->request->kind_case == GCD__REQUEST__KIND_DUMP;
-}
-
 static void write_draft(void *context) {
     Draft *d = context;
+    Arena *arena = &d->arena;
     const Gcd__Compile *asked = d->request->compile;
-    quarantine_check(&d->arena, &d->key);
-    d->dump = text_new(&d->arena);
-    Compilation result =
-        compile(&d->arena, asked->graph, asked->options, is_dump(d) ? &d->dump : NULL);
-    d->artifact = wire_pack(&d->arena, &result.artifact->base);
+    quarantine_check(arena, &d->key);
+    gcd__reply__init(&d->reply);
+    if (d->request->kind_case == GCD__REQUEST__KIND_PLAN) {
+        d->artifact =
+            wire_pack(arena, &compile(arena, asked->graph, asked->options).artifact->base);
+    } else if (d->request->kind_case == GCD__REQUEST__KIND_DUMP) {
+        Text dump = text_new(arena);
+        compiler_inspect(arena, asked->graph, asked->options, &dump);
+        d->reply.kind_case = GCD__REPLY__KIND_TEXT;
+        d->reply.text = dump.data;
+    } else {
+        d->reply.kind_case = GCD__REPLY__KIND_INSPECTION;
+        d->reply.inspection = compiler_inspect(arena, asked->graph, asked->options, NULL);
+    }
 }
 
 static void run(Task *task) {
@@ -40,13 +46,10 @@ static void run(Task *task) {
 
 static void send_draft(Task *task) {
     Draft *d = CONTAINER_OF(task, Draft, task);
-    Reply reply = GCD__REPLY__INIT;
-    reply.kind_case = GCD__REPLY__KIND_TEXT;
-    reply.text = d->dump.data;
     if (d->error.code)
         connection_fail(d->requester, &d->error);
-    else if (is_dump(d))
-        connection_reply(d->requester, &reply);
+    else if (d->reply.kind_case)
+        connection_reply(d->requester, &d->reply);
     else
         request_reply_compiled(d->requester, &(CacheEntry){.artifact = d->artifact},
                                GCD__COMPILED__SOURCE__MISS, "");

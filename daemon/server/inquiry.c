@@ -17,6 +17,8 @@ static void check_compile(Arena *arena, const Gcd__Compile *compile, Inquiry *in
         arena_fail(arena, ERROR_INVALID, "the request lacks its graph or its options");
     /* To pass over a field that a later client sets would be to compile another graph. */
     wire_require_known_fields(arena, &compile->base);
+    if ((unsigned)compile->cache > GCD__COMPILE__CACHE__READ_ONLY)
+        arena_fail(arena, ERROR_UNSUPPORTED, "the request has an unknown way to use the cache");
     graph_validate(arena, compile->graph);
     if (!graph_is_word(compile->options->target))
         arena_fail(arena, ERROR_INVALID, "the target's name is not a word");
@@ -31,6 +33,7 @@ void inquiry_read(Arena *arena, Bytes frame, Inquiry *inquiry) {
     case GCD__REQUEST__KIND_HELLO: check_hello(arena, request->hello); break;
     case GCD__REQUEST__KIND_COMPILE:
     case GCD__REQUEST__KIND_PLAN:
+    case GCD__REQUEST__KIND_INSPECT:
     case GCD__REQUEST__KIND_DUMP: check_compile(arena, request->compile, inquiry); break;
     default: break;
     }

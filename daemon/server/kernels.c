@@ -11,6 +11,7 @@ struct KernelBuild {
     Server *server;
     const Target *target;
     Key key;
+    bool afresh;
     Need *waiters;
     int users;
     bool ready;
@@ -22,7 +23,7 @@ struct KernelBuild {
 static void make(Task *task) {
     KernelBuild *k = CONTAINER_OF(task, KernelBuild, task);
     Cache *cache = k->server->cache;
-    if (cache_find_kernel(cache, &k->key, &k->binary)) {
+    if (!k->afresh && cache_find_kernel(cache, &k->key, &k->binary)) {
         cache_count(cache, COUNTER_kernels_reused, 1);
         return;
     }
@@ -68,7 +69,8 @@ static KernelBuild *start(Server *server, const Target *target, Lane *lane, cons
     KernelBuild *k = malloc(sizeof *k + size);
     if (!k)
         return NULL;
-    *k = (KernelBuild){{make, deliver, give_up}, server->kernels, server, target, need->key};
+    *k = (KernelBuild){
+        {make, deliver, give_up}, server->kernels, server, target, need->key, need->afresh};
     memcpy(k->unit, need->unit, size);
     server->kernels = k;
     workers_submit(server->pools[COMPILERS], &k->task, lane);
@@ -77,7 +79,7 @@ static KernelBuild *start(Server *server, const Target *target, Lane *lane, cons
 
 void kernel_request(Server *server, const Target *target, Lane *lane, Need *need) {
     KernelBuild *k = server->kernels;
-    while (k && !key_equal(&k->key, &need->key))
+    while (k && !(key_equal(&k->key, &need->key) && k->afresh == need->afresh))
         k = k->next;
     cache_count(server->cache, COUNTER_kernels_reused, k != NULL);
     if (!k && !(k = start(server, target, lane, need))) {

@@ -12,6 +12,7 @@ struct Need {
     /* Gets the binary, which is valid until kernel_release(), or else an error. */
     void (*deliver)(Need *need, Bytes binary, const Error *error);
     Build *build;
+    bool afresh; /* it is not to come from the cache */
     KernelBuild *kernel;
     Need *next_waiter;
 };

@@ -76,7 +76,7 @@ static Reply *evict(Connection *c, const CacheView *view) {
     if (key_is_prefix(prefix) && quarantine_lift(prefix))
         return done_reply(c, true, NULL);
     Key key = cache_complete_key(view, prefix);
-    return done_reply(c, cache_evict(view->cache, &key, &error), &error);
+    return done_reply(c, cache_evict(view->cache, &key, "evicted", &error), &error);
 }
 
 static Reply *clear(Connection *c, const CacheView *view) {

@@ -80,6 +80,8 @@ static void look_up(void *context) {
 
 static bool is_cached(Connection *c, CacheEntry *entry) {
     Error error;
+    if (c->inquiry.request->compile->cache == GCD__COMPILE__CACHE__OFF)
+        return false;
     Lookup lookup = {cache_view(c->server->cache, FOR_HITS, &c->arena, EVERYONE), entry};
     bool looked = arena_try(&c->arena, look_up, &lookup, &error);
     cache_view_end(&lookup.view);
@@ -108,7 +110,7 @@ static void serve_compile(Connection *c) {
     if (build_join(c))
         return;
     if (!is_cached(c, &entry)) {
-        build_start(c);
+        build_start(c, entry.was_damaged);
         return;
     }
     if (c->frame_key.hex[0])
@@ -172,6 +174,7 @@ static void dispatch(void *context) {
     case GCD__REQUEST__KIND_HELLO: greet(c, request); break;
     case GCD__REQUEST__KIND_COMPILE: serve_compile(c); break;
     case GCD__REQUEST__KIND_PLAN: serve_plan(c); break;
+    case GCD__REQUEST__KIND_INSPECT:
     case GCD__REQUEST__KIND_DUMP: draft_start(c); break;
     case GCD__REQUEST__KIND_OPS: serve_ops(c); break;
     case GCD__REQUEST__KIND_COUNT: serve_count(c, request->count); break;

@@ -132,6 +132,6 @@ void office_take(Connection *connection);
 
 /* Waits for a compile of the same key, if one is in flight. */
 bool build_join(Connection *connection);
-void build_start(Connection *connection);
-/* For a dump or a plan, which need no kernel compiled. */
+void build_start(Connection *connection, bool was_damaged);
+/* For a dump, an inspection or a plan, which need no kernel compiled. */
 void draft_start(Connection *connection);

@@ -143,14 +143,6 @@ def test_watch(host):
         watcher.terminate()
 
 
-def test_why(host):
-    assert "none of your misses" in host.run("gcd-stat", "why")
-    host.compile(chain("exp", "sin"), chain("cos", "cos", "cos"), chain("exp", "sin", size=128))
-    told = host.run("gcd-stat", "why")
-    assert "in 1 line" in told and "input f32[128]\n     was: %0 = input f32[64]" in told
-    assert "aten.cos" in host.run("gcd-stat", "why", host.stats("list")[1]["key"][:8])
-
-
 def test_two_installations_share_a_cache_and_not_a_daemon(host, mounts, fake_nvrtc):
     newer = host.directory / "newer"
     newer.mkdir()

@@ -97,7 +97,7 @@ def test_users_see_only_what_they_have_requested(team):
     assert hers != his and owner.stats("list") == []
     for command in ("show", "why"):
         assert "no key starts with" in ben.run("gcd-stat", command, hers["key"], status=1)
-    assert "no other entry" in ben.run("gcd-stat", "why")
+    assert "no earlier entry" in ben.run("gcd-stat", "why")
     assert "4321" not in ben.run("gcd-ctl", "export", "-") and "1 exported" in ben.warnings
     assert "4321" in owner.run("gcd-ctl", "export", "-")
     assert [list(user.stats()["jobs"]) for user in team] == [["secret"], ["secret"], []]

@@ -80,7 +80,7 @@ static void compile_text(void *context) {
     options.hosted = t->input.len % 2 == 0;
     const Graph *graph = graph_parse(&t->arena, (char *)t->input.data, t->input.len).graph;
     graph_validate(&t->arena, graph);
-    compile(&t->arena, graph, &options, NULL);
+    compile(&t->arena, graph, &options);
 }
 #endif
 

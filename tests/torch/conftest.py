@@ -18,6 +18,9 @@ DYNAMOS_TELEMETRY = {
     "utils._scrubbed_inductor_config_for_logging": None,
 }
 
+PLANTED = """<lower lower aten.atan> <pre_grad cse aten.erf> <gradient - asinh_grad>
+<post_grad split_reductions aten.amax> <fusion inline aten.expm1>"""
+
 
 def _site(tmp_path_factory, name, directory):
     site = programs.Site(tmp_path_factory.mktemp(name), directory)
@@ -36,6 +39,26 @@ def daemon(tmp_path_factory):
     torch.set_num_threads(1)
     yield site
     site.close()
+
+
+@pytest.fixture(scope="session")
+def planted_site(tmp_path_factory):
+    if not (program := os.environ.get("GCD_TEST_PLANTED")):
+        pytest.skip("a wheel has no daemon with planted faults")
+    site = programs.Site(tmp_path_factory.mktemp("planted"), programs.installed_dir() / "bin")
+    settings = {"PLANTED": PLANTED, "GCD_NVRTC_DIR": _install.nvrtc_dir()}
+    site.run(program, "--detach", env=settings)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def planted(planted_site, monkeypatch):
+    """The daemon is tests/planted/planted.c, with the faults of PLANTED."""
+    for name, value in planted_site.settings.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("GCD_AUTOSTART", "0")
+    return planted_site
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,7 @@ static void reorder_groups(void *arena) {
 
 static void drop_an_allocation(void *arena) {
     Job *job = new_job(arena);
-    Artifact *artifact = compile(arena, job->graph, job->options, NULL).artifact;
+    Artifact *artifact = compile(arena, job->graph, job->options).artifact;
     artifact->forward->steps++;
     artifact->forward->n_steps--;
     plan_validate(arena, artifact);

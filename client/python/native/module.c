@@ -53,68 +53,57 @@ static void free_program(PyObject *capsule) {
     program_free(PyCapsule_GetPointer(capsule, PROGRAM_CAPSULE));
 }
 
-static PyObject *describe_outputs(const Program *program) {
-    const Plan *plan = program_plan(program, FORWARD);
-    PyObject *list = PyList_New(0);
-    for (size_t i = 0; i + program_saved(program) < plan->n_outputs; i++) {
-        const Output *output = plan->outputs[i];
-        native_append(&list,
-                      Py_BuildValue("(iNi)", output->kind, PyBool_FromLong(output->requires_grad),
-                                    output->fate_case ? (int)output->copied_to : -1));
+enum { MAX_SKIPS = 8 };
+
+/* The arguments of compile(), plan() and inspect(). */
+typedef struct {
+    ProgramSpec spec;
+    TorchDevice *device;
+    Gcd__Skip skips[MAX_SKIPS], *skip_list[MAX_SKIPS];
+} Order;
+
+static bool read_skips(PyObject *skips, Order *o) {
+    Options *options = &o->spec.options;
+    options->skips = o->skip_list;
+    for (size_t i = 0; i < (size_t)PyTuple_Size(skips) && i < MAX_SKIPS; i++) {
+        Gcd__Skip *skip = o->skip_list[options->n_skips++] = &o->skips[i];
+        gcd__skip__init(skip);
+        skip->last = UINT32_MAX;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(skips, (Py_ssize_t)i), "sI", &skip->pass,
+                              &skip->first))
+            return false;
     }
-    return list;
+    return true;
 }
 
-static PyObject *describe(const Program *program) {
-    const Variant *v = program->first;
-    PyObject *mutated = PyList_New(0), *opaque = PyList_New(0);
-    int kernels = 0, products = 0, library = 0;
-    for (size_t i = 0; i < v->plans[FORWARD]->n_inputs; i++)
-        if (v->plans[FORWARD]->inputs[i]->mutated)
-            native_append(&mutated, PyLong_FromSize_t(i));
-    for (Direction d = FORWARD; d <= BACKWARD && v->plans[d]; d++) {
-        for (size_t i = 0; i < v->plans[d]->n_steps; i++) {
-            const Step *step = v->plans[d]->steps[i];
-            kernels += step->kind_case == GCD__STEP__KIND_LAUNCH;
-            products += step->kind_case == GCD__STEP__KIND_MATMUL;
-            library += step->kind_case == GCD__STEP__KIND_LIBRARY;
-            if (step->kind_case == GCD__STEP__KIND_OPAQUE)
-                native_append(&opaque, Py_BuildValue("(Is)", step->call, step->opaque->reason));
-        }
-    }
-    return Py_BuildValue("{ss ss si sd sd si si si sN sN sN}", "key", v->compiled->key, "target",
-                         v->options->target, "source", v->compiled->source, "request_seconds",
-                         v->request_seconds, "load_seconds", v->load_seconds, "kernels", kernels,
-                         "products", products, "library", library, "mutated", mutated, "opaque",
-                         opaque, "outputs", describe_outputs(program));
-}
-
-/* The arguments of compile() and plan(). False if it has raised. */
-static bool read_spec(PyObject *args, ProgramSpec *spec, TorchDevice **device) {
-    PyObject *capsule;
+/* False if it has raised. */
+static bool read_order(PyObject *args, Order *o) {
+    PyObject *capsule, *skips = NULL;
+    ProgramSpec *spec = &o->spec;
     Py_ssize_t length;
     *spec = (ProgramSpec){.options = GCD__OPTIONS__INIT};
-    if (!PyArg_ParseTuple(args, "Os#sz", &capsule, &spec->text, &length, &spec->options.target,
-                          &spec->hints.nvrtc_dir))
+    if (!PyArg_ParseTuple(args, "Os#sz|O!", &capsule, &spec->text, &length, &spec->options.target,
+                          &spec->hints.nvrtc_dir, &PyTuple_Type, &skips) ||
+        (skips && !read_skips(skips, o)))
         return false;
-    *device = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, DEVICE_CAPSULE);
+    o->device = capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, DEVICE_CAPSULE);
     if (capsule == Py_None && !spec->options.target[0])
         PyErr_SetString(PyExc_ValueError, "a device or a target is needed");
     spec->length = (size_t)length;
-    spec->device = *device ? (*device)->device : NULL;
+    spec->device = o->device ? o->device->device : NULL;
     spec->options.hosted = true;
+    spec->is_trial = skips;
     return !PyErr_Occurred();
 }
 
 static PyObject *compile(PyObject *module, PyObject *args) {
     (void)module;
-    ProgramSpec spec;
-    TorchDevice *device;
-    if (!read_spec(args, &spec, &device))
-        return NULL;
+    Order order;
     Error error;
+    if (!read_order(args, &order))
+        return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    Program *program = program_new(&spec, &error);
+    Program *program = program_new(&order.spec, &error);
     PyEval_RestoreThread(thread);
     if (!program)
         return native_raise(&error, false);
@@ -123,32 +112,32 @@ static PyObject *compile(PyObject *module, PyObject *args) {
         program_free(program);
         return NULL;
     }
-    PyCapsule_SetContext(result, device);
-    return Py_BuildValue("(NN)", result, describe(program));
+    PyCapsule_SetContext(result, order.device);
+    return Py_BuildValue("(NN)", result, native_describe(program));
 }
 
-/* A program with a plan and no kernels, which serves only to be described. */
+/* For a plan, it makes a program with no kernels, which serves only to be described. */
 typedef struct {
-    ProgramSpec spec;
+    Gcd__Request__KindCase kind;
+    Order order;
+    const Reply *reply;
     Program program;
     Variant variant;
-} Planning;
+} Draft;
 
-static void ask_for_plan(void *context) {
-    Planning *p = context;
-    Arena *arena = &p->program.arena;
-    Variant *v = p->program.first = &p->variant;
-    Error error;
+static void ask_for_draft(void *context) {
+    Draft *d = context;
+    Arena *arena = &d->program.arena;
+    Variant *v = d->program.first = &d->variant;
+    Options *options = &d->order.spec.options;
     double started = log_clock();
-    if (!places_find(&p->program.places, p->spec.hints, &error))
-        arena_raise(arena, &error);
-    Request *request = daemon_request(arena, GCD__REQUEST__KIND_PLAN);
-    request->plan = MESSAGE(arena, compile);
-    request->plan->graph = graph_parse(arena, p->spec.text, p->spec.length).graph;
-    v->options = request->plan->options = &p->spec.options;
-    v->compiled =
-        daemon_ask(arena, &p->program.places, START_IF_ABSENT, request, GCD__REPLY__KIND_COMPILED)
-            ->compiled;
+    if (!options->target[0])
+        options->target = d->order.spec.device->target;
+    d->reply = program_draft(arena, &d->order.spec, d->kind);
+    if (d->kind != GCD__REQUEST__KIND_PLAN)
+        return;
+    v->options = options;
+    v->compiled = d->reply->compiled;
     v->artifact = UNPACK(arena, artifact, v->compiled->artifact);
     plan_validate(arena, v->artifact);
     v->plans[FORWARD] = v->artifact->forward;
@@ -156,22 +145,29 @@ static void ask_for_plan(void *context) {
     v->request_seconds = log_clock() - started;
 }
 
-static PyObject *plan(PyObject *module, PyObject *args) {
-    Planning p = {0};
-    TorchDevice *device;
+static PyObject *draft(PyObject *module, PyObject *args, Gcd__Request__KindCase kind) {
+    Draft d = {kind};
     Error error;
-    if (!read_spec(args, &p.spec, &device))
+    if (!read_order(args, &d.order))
         return NULL;
-    if (device && !p.spec.options.target[0])
-        p.spec.options.target = device->device->target;
     PyThreadState *thread = PyEval_SaveThread();
-    bool planned = arena_try(&p.program.arena, ask_for_plan, &p, &error);
+    bool done = arena_try(&d.program.arena, ask_for_draft, &d, &error);
     PyEval_RestoreThread(thread);
-    PyObject *result = planned ? Py_BuildValue("(NN)", PyCapsule_New(module, PLANNED_CAPSULE, NULL),
-                                               describe(&p.program))
-                               : native_raise(&error, false);
-    arena_free(&p.program.arena);
+    PyObject *result = !done ? native_raise(&error, false)
+                       : kind == GCD__REQUEST__KIND_PLAN
+                           ? Py_BuildValue("(NN)", PyCapsule_New(module, PLANNED_CAPSULE, NULL),
+                                           native_describe(&d.program))
+                           : native_describe_inspection(d.reply->inspection);
+    arena_free(&d.program.arena);
     return result;
+}
+
+static PyObject *plan(PyObject *module, PyObject *args) {
+    return draft(module, args, GCD__REQUEST__KIND_PLAN);
+}
+
+static PyObject *inspect(PyObject *module, PyObject *args) {
+    return draft(module, args, GCD__REQUEST__KIND_INSPECT);
 }
 
 static PyObject *adopt(PyObject *module, PyObject *args) {
@@ -239,6 +235,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"open_device", open_device, METH_VARARGS},
         {"compile", compile, METH_VARARGS},
         {"plan", plan, METH_VARARGS},
+        {"inspect", inspect, METH_VARARGS},
         {"adopt", adopt, METH_VARARGS},
         {"run", native_run, METH_VARARGS},
         {"new_replayer", native_new_replayer, METH_VARARGS},

@@ -27,6 +27,8 @@ typedef struct {
 PyObject *native_raise(const Error *error, bool began);
 /* Appends a new reference, which may be NULL, and gives it up. On failure the list is cleared. */
 void native_append(PyObject **list, PyObject *item);
+PyObject *native_describe(const Program *program);
+PyObject *native_describe_inspection(const Gcd__Inspection *inspection);
 PyObject *native_run(PyObject *module, PyObject *args);
 
 PyObject *native_new_replayer(PyObject *module, PyObject *args);

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _daemon, _native, _private, _stats, _text
-from torch_gcd._errors import GcdError, refuse_double_backward
+from torch_gcd import _compilation, _daemon, _native, _private, _stats, _text
+from torch_gcd._debug.verify import runner_type
+from torch_gcd._errors import GcdError
 from torch_gcd._graph import Call, Graph, Value
 from torch_gcd._rules import Rules, Way, has_rule
-from torch_gcd._runner import NotRun, Runner
+from torch_gcd._runner import NotRun, Runner, refuse_double_backward
 
 aten = torch.ops.aten
 _PYTORCHS_NAMESPACES = ("aten", "prim", "prims", "_c10d_functional")
@@ -84,7 +85,7 @@ def _compile(
         graph = _translate(module, device, rules)
     while True:
         try:
-            return Runner(graph, is_backward=is_backward)
+            return runner_type()(graph, is_backward=is_backward)
         except _daemon.Refused as refusal:
             if not _detach(graph.calls[refusal.call]):
                 raise
@@ -162,13 +163,16 @@ def _cache_tag(module: torch.fx.GraphModule, device: torch.device) -> str | None
 def compile_via_aot(
     module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device, rules: Rules
 ) -> Callable[..., Any]:
+    compilation = _compilation.current()
+
     def compile_part(part: torch.fx.GraphModule, is_backward: bool) -> _Part:
         count = len(part.graph.find_nodes(op="placeholder"))
-        runner = _compile(part, device, rules, is_backward)
+        with compilation.active():  # a backward that fails is tried again when it is needed
+            runner = _compile(part, device, rules, is_backward)
         return _Part(runner, [] if is_backward else aot.mutated_inputs(count))
 
     with _stats.timed("aot"):
         from torch_gcd._private import aot
 
-        tag = None if rules.overrides else _cache_tag(module, device)
+        tag = None if rules.overrides or compilation.is_watched else _cache_tag(module, device)
         return aot.compile_parts(module, inputs, compile_part, tag)

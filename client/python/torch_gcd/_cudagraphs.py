@@ -4,9 +4,8 @@ what has become of a function's weights."""
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -106,17 +105,3 @@ class Function:
     def warn(self, reason: str, name: str | None) -> None:
         message = f"gcd: a function goes on without CUDA graphs: {reason}"
         warnings.warn(f"{message} ({name})" if name else message, GcdWarning, stacklevel=2)
-
-
-_current: ContextVar[Function] = ContextVar("function")
-current = _current.get
-
-
-@contextmanager
-def compiling(function: Function) -> Iterator[None]:
-    """Programs that are compiled or loaded within it belong to the function."""
-    token = _current.set(function)
-    try:
-        yield
-    finally:
-        _current.reset(token)

@@ -5,13 +5,10 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 
 import torch
 
-from torch_gcd import _native, _private, _stats
+from torch_gcd import _compilation, _native, _places, _private, _stats
 from torch_gcd._errors import GcdError
 from torch_gcd._graph import Graph
 from torch_gcd._install import nvrtc_dir
@@ -22,7 +19,7 @@ if os.environ.get("GCD_LOG", "").lower() in ("info", "debug"):
     log.addHandler(logging.StreamHandler())
 
 _EMULATOR = -1
-_OUTCOMES = ("misses", "hits", "joined")
+OUTCOMES = ("misses", "hits", "joined")
 
 
 class Refused(GcdError):
@@ -31,17 +28,12 @@ class Refused(GcdError):
     call = -1
 
 
-def describe(node: torch.fx.Node) -> str:
-    """Where in the user's program a node comes from. The daemon never learns this."""
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    places = re.findall(r'File "([^"]*)", line (\d+)', node.meta.get("stack_trace") or "")
-    return ", ".join([*modules[-1:], *(":".join(place) for place in places[-1:])]) or node.name
-
-
 def explain(error: _native.Error, graph: Graph | None = None) -> GcdError:
     message, code, call, _ = error.args
     if graph and 0 <= call < len(graph.calls):
-        message = f"{re.sub(r'^line [0-9]+: ', '', message)} ({describe(graph.calls[call].node)})"
+        message = (
+            f"{re.sub(r'^line [0-9]+: ', '', message)} ({_places.describe(graph.calls[call].node)})"
+        )
     if code != _native.ERROR_UNSUPPORTED or call < 0:
         return GcdError(message)
     refusal = Refused(message)
@@ -110,40 +102,40 @@ class Pending:
         _stats.add("load_seconds", summary["load_seconds"])
 
 
-_pending: ContextVar[list[Pending] | None] = ContextVar("pending", default=None)
+def _arguments(source: str, device: torch.device) -> tuple[object, str, str, str | None]:
+    named = os.environ.get("GCD_TARGET", "")
+    target = named if device.type == "cuda" and named != "emu" else ""
+    return open_device(device), source, target, nvrtc_dir()
 
 
-@contextmanager
-def deferring(enabled: bool) -> Iterator[list[Pending]]:
-    """Within it, a graph that misses is only planned, and joins the list."""
-    pending: list[Pending] = []
-    token = _pending.set(pending if enabled else None)
-    try:
-        yield pending
-    finally:
-        _pending.reset(token)
-
-
-def _request(source: str, device: torch.device, target: str) -> tuple[object, "_native.Summary"]:
-    if (pending := _pending.get()) is not None:
-        program, summary = _native.plan(open_device(device), source, target, nvrtc_dir())
-        if _OUTCOMES[summary["source"]] == "misses":
-            pending.append(Pending(program, source, device, summary["target"]))
+def _request(source: str, device: torch.device) -> tuple[object, "_native.Summary"]:
+    compilation, arguments = _compilation.current(), _arguments(source, device)
+    if compilation.trial or compilation.is_probe:
+        return _native.compile(*arguments, compilation.skips(source))
+    if compilation.pending is not None:
+        program, summary = _native.plan(*arguments)
+        if OUTCOMES[summary["source"]] == "misses":
+            compilation.pending.append(Pending(program, source, device, summary["target"]))
             return program, summary
-    return _native.compile(open_device(device), source, target, nvrtc_dir())
+    return _native.compile(*arguments)
+
+
+def inspect(source: str, device: torch.device) -> "_native.Inspection":
+    try:
+        return _native.inspect(*_arguments(source, device))
+    except _native.Error as error:
+        raise explain(error) from None
 
 
 def compile_graph(
     source: str, device: torch.device, graph: Graph | None = None
 ) -> tuple[object, "_native.Summary"]:
     """`graph` only serves to say where in the user's program something is."""
-    named = os.environ.get("GCD_TARGET", "")
-    target = named if device.type == "cuda" and named != "emu" else ""
     try:
-        program, summary = _request(source, device, target)
+        program, summary = _request(source, device)
     except _native.Error as error:
         raise explain(error, graph) from None
-    outcome = _OUTCOMES[summary["source"]]
+    outcome = OUTCOMES[summary["source"]]
     _stats.add(outcome)
     _stats.add("request_seconds", summary["request_seconds"])
     _stats.add("load_seconds", summary["load_seconds"])
@@ -151,5 +143,7 @@ def compile_graph(
     log.info("gcd: graph %.12s is among the %s", summary["key"], outcome)
     for position, reason in summary["opaque"]:
         if call := graph and graph.calls[position]:
-            log.info("gcd: PyTorch runs %s (%s): %s", call.op, describe(call.node), reason)
+            log.info("gcd: PyTorch runs %s (%s): %s", call.op, _places.describe(call.node), reason)
+    if graph and _compilation.current().is_watched:
+        _compilation.current().add(_compilation.Part(graph, source, summary))
     return program, summary

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _admission, _conventions, _daemon, _private, _stats
+from torch_gcd import _admission, _compilation, _conventions, _daemon, _eager, _private, _stats
+from torch_gcd._debug.verify import runner_type
 from torch_gcd._errors import GcdError, NotDirect
 from torch_gcd._graph import Call, Graph, Value, by_name, leaves, map_leaves, values_in
 from torch_gcd._rules import Rules, Way, has_rule
@@ -276,13 +277,33 @@ def record(
     return run_and_set_grad_mode
 
 
+def _passes_gradient(call: Call) -> bool:
+    made = (*call.writes, *filter(None, call.results))
+    return not call.no_grad and any(value.history.tracked for value in made)
+
+
+def _make_runner(module: torch.fx.GraphModule, graph: Graph) -> Callable[[list[Any]], Any]:
+    compilation = _compilation.current()
+    calls = [i for i, call in enumerate(graph.calls) if graph.parameters and _passes_gradient(call)]
+    allowed = compilation.allowed(
+        "gradients",
+        len(calls),
+        lambda n: compilation.site(graph.calls[calls[n]].node, graph.calls[calls[n]].op),
+    )
+    if allowed == len(calls):
+        outputs = map(_admission.example, leaves(module.graph.output_node().args[0]))
+        return runner_type()(graph, [Tracking.of(output) for output in outputs])
+    if not allowed:
+        raise NotDirect("requested", "a bisection has turned off the daemon's gradients")
+    return _eager.after(graph, calls[allowed], Runner)
+
+
 def compile_direct(
     module: torch.fx.GraphModule, inputs: Sequence[Any], device: torch.device, rules: Rules
 ) -> Callable[..., Any]:
-    def compile_graph(graph: Graph) -> Runner:
-        outputs = map(_admission.example, leaves(module.graph.output_node().args[0]))
+    def compile_graph(graph: Graph) -> Callable[[list[Any]], Any]:
         try:
-            return Runner(graph, [Tracking.of(output) for output in outputs])
+            return _make_runner(module, graph)
         except _daemon.Refused as refusal:
             reason = "gradients" if graph.parameters else "aliasing"
             raise NotDirect(reason, str(refusal)) from refusal

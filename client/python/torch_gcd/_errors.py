@@ -3,8 +3,6 @@
 import os
 import warnings
 
-import torch
-
 from torch_gcd import _stats
 
 
@@ -27,13 +25,13 @@ class NotDirect(Exception):
 _warned: set[str] = set()
 
 
-def is_strict() -> bool:
-    return os.environ.get("GCD_STRICT", "") not in ("", "0")
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
 
 
-def fall_back(cause: Exception, *, warn: bool = True) -> None:
+def fall_back(cause: Exception, *, warn: bool = True, is_fatal: bool = False) -> None:
     """Accounts for a graph that will run uncompiled, or under GCD_STRICT refuses to let it."""
-    if is_strict():
+    if is_fatal or is_set("GCD_STRICT"):
         if isinstance(cause, GcdError):
             raise cause
         raise GcdError(str(cause)) from cause
@@ -42,11 +40,3 @@ def fall_back(cause: Exception, *, warn: bool = True) -> None:
     if warn and message not in _warned:
         _warned.add(message)
         warnings.warn(message, GcdWarning, stacklevel=2)
-
-
-def refuse_double_backward() -> None:
-    """A compiled backward records nothing, so a gradient of its results would silently be 0."""
-    if torch.is_grad_enabled():
-        raise GcdError(
-            "a compiled graph cannot be differentiated twice: create_graph=True needs eager"
-        )

@@ -23,14 +23,26 @@ class Summary(TypedDict):
     opaque: list[tuple[int, str]]  # each step's call and reason
     # Forward's, but for the saved ones: kind, requires_grad, and the input to copy it to or -1.
     outputs: list[tuple[int, bool, int]]
+    # Each pass and subsystem: its applications, and the pass and call of the first one skipped.
+    passes: list[tuple[str, int, str, int]]
+
+class Inspection(TypedDict):
+    stages: list[tuple[str, float]]  # with their seconds
+    # Whether it is backward's, its name, its calls, and why it is not fused with what it follows.
+    work: list[tuple[bool, str, list[int], str]]
+
+# A pass or a subsystem, and the first of its applications to leave out.
+Skips = tuple[tuple[str, int], ...]
 
 # Ordinal -1 is the emulator. `library` is the path of PyTorch's library for that device.
 def open_device(ordinal: int, library: str, /) -> object: ...
 
-# Without a device the program is compiled for `target`, and cannot run.
+# Without a device the program is compiled for `target`, and cannot run. With skips, even none, it
+# is a trial, and leaves nothing in the cache.
 def compile(
-    device: object | None, text: str, target: str, nvrtc_dir: str | None, /
+    device: object | None, text: str, target: str, nvrtc_dir: str | None, skips: Skips = ..., /
 ) -> tuple[object, Summary]: ...
+def inspect(device: object, text: str, target: str, nvrtc_dir: str | None, /) -> Inspection: ...
 
 # As compile(), but it does not wait for kernels. The program cannot run until it has adopted one
 # that compile() has made of the same text, which is then spent.

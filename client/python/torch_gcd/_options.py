@@ -1,6 +1,6 @@
 """What a user may pass to torch.compile as `mode` and `options`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -30,6 +30,7 @@ class Options:
     wait: bool
     cudagraphs: bool | None
     cudagraph_rerecord_limit: int
+    pre_grad_passes: Sequence[Callable[[Any], object]]
 
     @staticmethod
     def read(mode: str | None, given: Mapping[str, Any]) -> "Options":
@@ -45,10 +46,14 @@ class Options:
         limit = given.get("cudagraph_rerecord_limit", _native.DEFAULT_RERECORD_LIMIT)
         if type(limit) is not int or limit < 0:
             raise ValueError(f"gcd: cudagraph_rerecord_limit must be 0 or more, not {limit!r}")
+        passes = given.get("pre_grad_passes", ())
+        if not isinstance(passes, list | tuple) or not all(map(callable, passes)):
+            raise ValueError(f"gcd: pre_grad_passes must be a list of functions, not {passes!r}")
         return Options(
             choice("route", "auto", "direct", "aot"),
             Rules(given.get("op_rules")),
             choice("wait", True, False),
             _MODES[mode or "default"] if graphs == "auto" else bool(graphs),
             min(limit, 2**63),
+            passes,
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _daemon, _private
+from torch_gcd import _daemon, _places, _private
 
 
 class Way(enum.Enum):
@@ -64,15 +64,6 @@ def is_left_to_pytorch(op: _private.OpOverload) -> bool:
     return _default(op).way is Way.PYTORCH
 
 
-def _module_paths(node: torch.fx.Node) -> list[str]:
-    """From the innermost, as in named_modules(). Dynamo spells one as L['self'].layers[0].mlp."""
-    paths = []
-    for spelling, _ in node.meta.get("nn_module_stack", {}).values():
-        words = re.findall(r"\w+", spelling)[2:]
-        paths.append(".".join(word for word in words if word not in ("_modules", "_orig_mod")))
-    return paths[::-1]
-
-
 class Rules:
     def __init__(self, overrides: Any = None) -> None:
         self.overrides = {} if overrides is None else overrides
@@ -89,7 +80,7 @@ class Rules:
 
     def _override(self, op: _private.OpOverload, node: torch.fx.Node) -> str | None:
         keys = [str(op), str(op.overloadpacket)]
-        for path in _module_paths(node):
+        for path in _places.module_paths(node):
             words = path.split(".")
             keys += [".".join(words[:count]) for count in range(len(words), 0, -1)]
         return next((key for key in keys if key in self.overrides), None)
@@ -104,6 +95,6 @@ class Rules:
         ):
             ruling = Ruling(way, f"op_rules says so for {key}")
         if _daemon.log.isEnabledFor(logging.DEBUG):
-            place = _daemon.describe(node)
+            place = _places.describe(node)
             _daemon.log.debug("gcd: %s (%s): %s, as %s", op, place, ruling.way.value, ruling.reason)
         return ruling

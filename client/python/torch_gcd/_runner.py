@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_gcd import _cudagraphs, _daemon, _native, _private, _sizes, _stats, _text
-from torch_gcd._errors import GcdError, NotDirect, refuse_double_backward
+from torch_gcd import _compilation, _cudagraphs, _daemon, _native, _private, _sizes, _stats, _text
+from torch_gcd._errors import GcdError, NotDirect
 from torch_gcd._graph import Graph, leaves, map_leaves
 from torch_gcd._link import Frame, Linker, fill, remember
 
@@ -31,6 +31,20 @@ class Tracking(enum.Enum):
         if not getattr(example, "requires_grad", False):
             return Tracking.NOTHING
         return Tracking.HISTORY if example.grad_fn else Tracking.FLAG
+
+
+def refuse_double_backward() -> None:
+    """A compiled backward records nothing, so a gradient of its results would silently be 0."""
+    if torch.is_grad_enabled():
+        raise GcdError(
+            "a compiled graph cannot be differentiated twice: create_graph=True needs eager"
+        )
+
+
+def _current_function() -> _cudagraphs.Function:
+    function = _compilation.current().function
+    assert function
+    return function
 
 
 def _unpack(made: list[Any]) -> list[Any]:
@@ -111,13 +125,14 @@ class Runner:
     def __init__(
         self, graph: Graph, tracking: Sequence[Tracking] | None = None, is_backward: bool = False
     ) -> None:
-        """`tracking` is for each leaf of the outputs. AOTAutograd's backward is a graph too."""
-        self.function, self.is_backward = _cudagraphs.current(), is_backward
+        """`tracking` is for each leaf of the outputs, and by default as the plan has it.
+        AOTAutograd's backward is a graph too."""
+        self.function, self.is_backward = _current_function(), is_backward
         self.static: list[bytes | None] = [None, None]  # by direction, from its first call
         with _stats.timed("record"):
             text = _text.write(graph)
-        self._source, self.device, self._seeded = text.source, graph.device, text.seeded
-        self._program, summary = _daemon.compile_graph(self._source, graph.device, graph)
+        self.source, self.device, self._seeded = text.source, graph.device, text.seeded
+        self._program, summary = _daemon.compile_graph(self.source, graph.device, graph)
         self._constants = [tensor for _, tensor in graph.constants]
         given = graph.inputs + [value for value, _ in graph.constants]
         self._tensors = [position for position, value in enumerate(given) if value.native]
@@ -145,7 +160,8 @@ class Runner:
 
         outputs = list(leaves(graph.outputs))
         supplied = [i for i, leaf in enumerate(outputs) if _text.is_operand(leaf)]
-        self._tracking = [tracking[i] if tracking else Tracking.NOTHING for i in supplied]
+        planned = [Tracking.HISTORY if grad else Tracking.NOTHING for _, grad, _ in self.outputs]
+        self._tracking = [tracking[i] for i in supplied] if tracking else planned
         self._twins = _first_occurrences([outputs[i] for i in supplied])
         self._is_plain = all(map(_text.is_operand, graph.outputs))
         for (kind, grad, _), eager in zip(self.outputs, self._tracking, strict=False):
@@ -158,8 +174,8 @@ class Runner:
         return self.__dict__ | {"_program": None, "function": None, "static": [None, None]}
 
     def load(self) -> None:
-        self.function = _cudagraphs.current()
-        self._program, summary = _daemon.compile_graph(self._source, self.device)
+        self.function = _current_function()
+        self._program, summary = _daemon.compile_graph(self.source, self.device)
         if {position for position, _ in summary["opaque"]} != set(self.steps):
             raise GcdError("the daemon leaves other calls to PyTorch than the one that was cached")
 
@@ -223,7 +239,7 @@ class Runner:
             untie = base.requires_grad and tracking is Tracking.NOTHING
             return _view(base.detach() if untie else base, made[position])
 
-    def __call__(self, args: Sequence[Any]) -> Any:
+    def _prepare(self, args: Sequence[Any]) -> tuple[Frame, list[torch.Tensor]]:
         given = [*args, *self._constants] if self._constants else args
         tensors = [given[position] for position in self._tensors]
         if self._seeded:
@@ -232,6 +248,14 @@ class Runner:
         remember(self._keeps, given, frame)
         for name, position in self._numbers.items():
             frame.symbols[name] = _sizes.number_in(given[position])
+        return frame, tensors
+
+    def plan_inputs(self, args: Sequence[Any]) -> list[torch.Tensor | int]:
+        frame, tensors = self._prepare(args)
+        return [*tensors, *(scalar.read(frame) for scalar in self._scalars)]
+
+    def __call__(self, args: Sequence[Any]) -> Any:
+        frame, tensors = self._prepare(args)
         made = (self._run_recorded if self.differentiable else self.run_forward)(frame, tensors)
 
         results: list[Any] = []

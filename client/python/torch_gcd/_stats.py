@@ -17,7 +17,7 @@ _COUNTS = (
     "hits",
     "joined",
 )
-_PHASES = ("connect", "record", "aot", "request", "load")
+_PHASES = ("passes", "connect", "record", "aot", "request", "load")
 
 _lock = threading.Lock()
 _values: dict[str, float] = dict.fromkeys(_COUNTS, 0) | {f"{p}_seconds": 0.0 for p in _PHASES}

@@ -312,7 +312,8 @@ Kernel *emit_kernel(const Fusion *f, const Group *group) {
         return NULL;
     /* Lanes that make no wide access would only spread a warp's narrow ones apart. */
     Emitter *e = prepare(f, group, true);
-    if (e->schedule.lanes > 1 && !(has_packs(e) && job_applies(f->p->job, PASS_VECTORIZE)))
+    if (e->schedule.lanes > 1 &&
+        !(has_packs(e) && job_applies(f->p->job, PASS_VECTORIZE, group->members.at[0]->call)))
         e = prepare(f, group, false);
     emitter_plan_stages(e);
     emitter_open_frame(e);
@@ -325,6 +326,7 @@ Kernel *emit_kernel(const Fusion *f, const Group *group) {
     kernel->threads = e->schedule.across * e->schedule.along;
     kernel->blocks = schedule_blocks(&e->schedule);
     kernel->name = make_name(e);
+    kernel->call = group->members.at[0]->call;
     kernel->statements = e->text.data;
     return kernel;
 }

@@ -12,6 +12,7 @@ typedef struct {
 
 typedef struct {
     const char *name, *statements;
+    int call;  /* the position of one that it stems from */
     bool wide; /* indices need 64 bits */
     const Expr *blocks;
     int threads;

@@ -128,7 +128,7 @@ void share_sources(Program *p, Kernel **kernels, size_t count) {
     EACH (family, families) {
         Parameters chosen;
         if (!choose_parameters(p->arena, family, &chosen) ||
-            (chosen.count && !job_applies(p->job, PASS_SHARE)))
+            (chosen.count && !job_applies(p->job, PASS_SHARE, family->at[0]->kernel->call)))
             chosen.count = 0;
         EACH (v, *family)
             resolve(p, v, &chosen);

@@ -22,20 +22,27 @@ static size_t count_buffers(const Fusion *f, const Group *group) {
     return count;
 }
 
-static bool may_join(const Fusion *f, const Group *group, const Node *node) {
+/* Why the node may not join the group, or NULL. */
+static const char *objection(const Fusion *f, const Group *group, const Node *node) {
     const Node *anchor = group->anchor;
-    if (!group_is_kernel(group) || group->members.count >= MAX_MEMBERS ||
-        group->body->scalars.count > MAX_SCALARS ||
+    if (!group_is_kernel(group))
+        return "it reads the result of a library or of PyTorch";
+    if (group->members.count >= MAX_MEMBERS || group->body->scalars.count > MAX_SCALARS ||
         count_buffers(f, group) + f->of[node->id].reads.count > MAX_BUFFERS)
-        return false;
+        return "the kernel that it follows is full";
     if (node->op == OP_SCATTER || group->members.at[0]->op == OP_SCATTER)
-        return false;
-    return node->op != OP_SCAN && !(anchor && (anchor->op == OP_SCAN || node->op == OP_WRITE));
+        return "a scatter has a kernel to itself";
+    if (node->op == OP_SCAN || (anchor && anchor->op == OP_SCAN))
+        return "a scan shares no kernel with other stored values";
+    return anchor && node->op == OP_WRITE ? "it writes to an input after a reduction" : NULL;
 }
 
-static bool try_joining(Fusion *f, Group *group, Node *node) {
-    if (!may_join(f, group, node))
-        return false;
+/* NULL if it has joined, and else why not. */
+static const char *try_joining(Fusion *f, Group *group, Node *node) {
+    static const char misfit[] = "its loops do not fit those of the kernel that it follows";
+    const char *why = objection(f, group, node);
+    if (why)
+        return why;
     Body *body = group->body;
     /* The members move to the node's domain, where sums of columns are banded. */
     if (needs_rows(f->p, node) &&
@@ -43,18 +50,18 @@ static bool try_joining(Fusion *f, Group *group, Node *node) {
         body = body_new(f, node);
         EACH (member, group->members)
             if (!body_add(body, member))
-                return false;
+                return misfit;
     }
     if (!body_add(body, node))
-        return false;
-    if (!job_applies(f->p->job, PASS_FUSE)) {
+        return misfit;
+    if (!job_applies(f->p->job, PASS_FUSE, node->call)) {
         body->members.count--;
-        return false;
+        return "that fusion is skipped";
     }
     if (body != group->body)
         group->anchor = node;
     group->body = body;
-    return true;
+    return NULL;
 }
 
 static bool is_single(const Fusion *f, const Node *node) {
@@ -76,26 +83,27 @@ static bool shares_a_read(const Fusion *f, const Group *group, const Node *node)
 }
 
 /* A node that moves far ahead holds memory for longer, so it never passes a step to do so. */
-static Group *find_group(Fusion *f, Node *node, int earliest) {
-    if (earliest >= 0 && try_joining(f, f->groups.at[earliest], node))
+static Group *find_group(Fusion *f, Node *node, int earliest, const char **apart) {
+    if (earliest >= 0 && !(*apart = try_joining(f, f->groups.at[earliest], node)))
         return f->groups.at[earliest];
     int oldest = (int)f->groups.count - RECENT_GROUPS;
     for (int i = (int)f->groups.count - 1; i > earliest && i >= oldest; i--)
-        if (shares_a_read(f, f->groups.at[i], node) && try_joining(f, f->groups.at[i], node))
+        if (shares_a_read(f, f->groups.at[i], node) && !try_joining(f, f->groups.at[i], node))
             return f->groups.at[i];
     EACH (read, f->of[node->id].reads) {
         Group *group = f->of[read->id].last_reader;
         if (group && group->position > earliest && group->position > f->last_step &&
             group->position < oldest && is_worth_sharing(f, read, node) &&
-            try_joining(f, group, node))
+            !try_joining(f, group, node))
             return group;
     }
     return NULL;
 }
 
-static Group *new_group(Fusion *f, Node *node) {
+static Group *new_group(Fusion *f, Node *node, const char *apart) {
     Group *group = NEW(f->p->arena, Group);
     group->position = (int)f->groups.count;
+    group->apart = apart;
     if (ir_class(node) != CLASS_STEP) {
         group->anchor = needs_rows(f->p, node) ? node : NULL;
         group->body = body_new(f, node);
@@ -115,8 +123,9 @@ static void place(Fusion *f, Node *node, int *last_reads) {
     EACH (read, facts->reads)
         if (f->of[read->id].group && f->of[read->id].group->position > earliest)
             earliest = f->of[read->id].group->position;
-    Group *group = ir_class(node) == CLASS_STEP ? NULL : find_group(f, node, earliest);
-    facts->group = group = group ? group : new_group(f, node);
+    const char *apart = NULL;
+    Group *group = ir_class(node) == CLASS_STEP ? NULL : find_group(f, node, earliest, &apart);
+    facts->group = group = group ? group : new_group(f, node, apart);
     facts->escapes |= node->op == OP_WRITE;
     PUSH(f->p->arena, group->members, node);
     EACH (read, facts->reads) {

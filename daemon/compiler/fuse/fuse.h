@@ -10,6 +10,8 @@ typedef struct {
     Nodes members;
     Node *anchor;      /* its first reduction or scan, which gives the kernel its rows */
     struct Body *body; /* what the members so far come to */
+    /* For people: why it is not part of the last group that it reads from, and its name. */
+    const char *apart, *kernel_name;
 } Group;
 
 typedef LIST(Group *) Groups;

@@ -154,7 +154,7 @@ Fusion *choose_stored(Program *p) {
             facts->stored = true;
         else if (class != CLASS_SOURCE)
             facts->stored = is_worth_storing(f, node, &costs[node->id]) ||
-                            (class != CLASS_VIEW && !job_applies(p->job, PASS_INLINE));
+                            (class != CLASS_VIEW && !job_applies(p->job, PASS_INLINE, node->call));
     }
     return f;
 }

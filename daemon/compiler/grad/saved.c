@@ -97,7 +97,7 @@ static void add_node(Network *network, Program *p, const Node *node, bool stored
     bool repeats = can_repeat(node) &&
                    (in_region || (!is_costly(node, stored) && !(node->region && can_save(node))));
     if (repeats && can_save(node))
-        repeats = job_applies(p->job, PASS_RECOMPUTE);
+        repeats = job_applies(p->job, PASS_RECOMPUTE, node->call);
 
     if (!repeats || can_save(node))
         network_add(network, SOURCE, computed, repeats ? elements / OPS_PER_BYTE : UNCUTTABLE);

@@ -197,9 +197,10 @@ static void lower_call(Lowering *l, const Call *call) {
     p->origin = rule ? arena_copy(p->arena, rule->names, strcspn(rule->names, ". ")) : "copy";
     p->region = call->region;
 
-    if (call->opaque) {
-        error_set(&refusal, ERROR_UNSUPPORTED, "the graph leaves it to PyTorch");
-    } else if (rule && !job_applies(p->job, PASS_LOWER)) {
+    if (rule && call->opaque) {
+        error_set(&refusal, ERROR_UNSUPPORTED,
+                  "the graph leaves it to PyTorch, by op_rules or for a value that no plan holds");
+    } else if (rule && !job_applies(p->job, PASS_LOWER, p->call)) {
         error_set(&refusal, ERROR_UNSUPPORTED, "its rule is skipped");
     } else if (rule) {
         if (arena_try(p->arena, apply_rule, l, &refusal))

@@ -31,7 +31,7 @@ static Node *merge(Program *p, Node *node, void *seen) {
         signature->parts[count++] = node->operands[i];
 
     Node **twin = (Node **)table_slot(p->arena, seen, signature, bytes);
-    if (*twin && job_applies(p->job, PASS_CSE))
+    if (*twin && job_applies(p->job, PASS_CSE, node->call))
         return *twin;
     return *twin = node;
 }

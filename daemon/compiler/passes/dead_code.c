@@ -20,7 +20,7 @@ void dead_code(Program *p) {
             live[gradient->node->id] = true;
     for (size_t i = p->nodes.count; i-- > 0;) {
         const Node *node = p->nodes.at[i];
-        live[i] = live[i] || !job_applies(p->job, PASS_DEAD_CODE);
+        live[i] = live[i] || !job_applies(p->job, PASS_DEAD_CODE, p->nodes.at[i]->call);
         for (int k = 0; live[i] && k < node->count; k++)
             live[node->operands[k]->id] = true;
     }

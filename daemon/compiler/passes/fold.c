@@ -159,7 +159,8 @@ static Node *simplify(Program *p, const Node *node) {
 
 static Node *fold_node(Program *p, Node *node, void *context) {
     (void)context;
-    for (Node *simpler; (simpler = simplify(p, node)) && job_applies(p->job, PASS_FOLD);)
+    for (Node *simpler;
+         (simpler = simplify(p, node)) && job_applies(p->job, PASS_FOLD, node->call);)
         node = simpler;
     return node;
 }

@@ -58,7 +58,7 @@ static Node *elide(Program *p, Node *node, void *handed) {
         return node;
     if (node->with.purpose != COPY_LAYOUT && !can_hand_over(p, node, place, handed))
         return node;
-    if (!job_applies(p->job, PASS_ELIDE_COPIES))
+    if (!job_applies(p->job, PASS_ELIDE_COPIES, node->call))
         return node;
     return ir_add(
         p, (Node){OP_ALIAS, node->dtype, node->sizes, 1, node->operands, .strides = node->strides});

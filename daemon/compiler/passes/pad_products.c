@@ -27,7 +27,7 @@ static Node *pad(Program *p, Node *node, void *context) {
                *full_n = rounded_up(p, n, ALIGNMENT / bytes);
     if ((k == full_k && n == full_n) || expr_hint(m) < SHORTEST_SIDE ||
         expr_hint(k) < SHORTEST_SIDE || expr_hint(n) < SHORTEST_SIDE ||
-        !job_applies(p->job, PASS_PAD))
+        !job_applies(p->job, PASS_PAD, node->call))
         return node;
     a = padded(p, a, DIMS(batch, m, full_k));
     b = padded(p, b, DIMS(batch, full_k, full_n));

@@ -48,7 +48,7 @@ static bool cut_into(Program *p, Node *x, Axes axes, int64_t pieces, const Numbe
     if (pieces < 2 || x->sizes.rank + 2 > MAX_DIMS)
         return false;
     const Expr *each = piece_length(length, &pieces);
-    if ((!fill && expr_times(each, pieces) != length) || !job_applies(p->job, PASS_SPLIT))
+    if ((!fill && expr_times(each, pieces) != length) || !job_applies(p->job, PASS_SPLIT, p->call))
         return false;
 
     /* The reduced dimensions become one, where the innermost of them lies in memory. */

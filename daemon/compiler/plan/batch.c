@@ -63,11 +63,12 @@ Batches batch_kernels(const Fusion *f) {
     share_sources(p, kernels, f->groups.count);
     EACH (group, f->groups) {
         Kernel *kernel = kernels[group_at];
+        group->kernel_name = kernel ? kernel->name : NULL;
         const char *source = kernel ? kernel_source(p->arena, kernel, 0) : "";
         Batch **slot = (Batch **)table_slot(p->arena, &open, source, strlen(source));
         if (!kernel || !*slot || (*slot)->position <= find_latest(f, group, last_reads) ||
             (*slot)->kernels.count >= most_parts(kernel) || !may_move_ahead(f, group) ||
-            !job_applies(p->job, PASS_BATCH)) {
+            !job_applies(p->job, PASS_BATCH, kernel->call)) {
             *slot = NEW(p->arena, Batch);
             (*slot)->position = (int)batches.count;
             PUSH(p->arena, batches, *slot);

@@ -45,8 +45,12 @@ static View *view_of(Planner *n, const Node *node) {
 
 static void add_buffer(Planner *n, const Node *node, int position) {
     Buffer *buffer = n->buffer_of[node->id] = NEW(n->arena, Buffer);
-    *buffer = (Buffer){node->dtype, dims_span(n->p->algebra, &node->sizes, &node->strides),
-                       position, position, .given = node->op == OP_RESULT};
+    *buffer = (Buffer){node->dtype,
+                       dims_span(n->p->algebra, &node->sizes, &node->strides),
+                       position,
+                       position,
+                       .given = node->op == OP_RESULT,
+                       .call = node->call};
     PUSH(n->arena, n->buffers, buffer);
 }
 

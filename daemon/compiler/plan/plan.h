@@ -26,7 +26,7 @@ struct Buffer {
     bool returned;           /* it outlives the run */
     bool seen_by_client;     /* an opaque step may have kept it */
     Buffer *heir, *ancestor; /* the buffers that have its memory after and before it */
-    int number;
+    int number, call;
     int output; /* the first that lies in it, plus 1 */
 };
 

@@ -37,7 +37,7 @@ void reuse_buffers(Job *job, Buffers buffers, Buffers freed_inputs, size_t steps
             EACH (dead, dying[step]) {
                 if (fresh->given || fresh->ancestor || dead->heir || dead->dtype != fresh->dtype ||
                     dead->elements != fresh->elements || !fits_under(live, dead, fresh, peak) ||
-                    !job_applies(job, PASS_REUSE))
+                    !job_applies(job, PASS_REUSE, fresh->call))
                     continue;
                 dead->heir = fresh;
                 fresh->ancestor = dead;

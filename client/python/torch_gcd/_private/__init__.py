@@ -8,7 +8,7 @@ import math
 import re
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import CompileContext, TracingContext, detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -35,6 +35,7 @@ __all__ = [
 ]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+PYTORCHS_FILES = f"{Path(torch.__file__).parent}/"
 
 # Running
 
@@ -167,6 +168,53 @@ def fake_inputs(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
         return mode.from_tensor(value, symbolic_context=symbols, source=symbols.tensor_source)
 
     return mode, [convert(value) for value in inputs]
+
+
+def renew_examples(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """After an edit, gives each node the example value that Dynamo would have."""
+
+    class Examples(torch.fx.Interpreter):
+        def run_node(self, node: torch.fx.Node) -> Any:
+            result = super().run_node(node)
+            if node.op.startswith("call_") and (result is not None or "example_value" in node.meta):
+                node.meta["example_value"] = result
+            return result
+
+    def stand_in(fake: Any) -> Any:
+        """The graph may write to it, and the recorder must find the inputs as they were."""
+        if type(fake) is not FakeTensor or fake.layout != torch.strided or symbol_held_by(fake):
+            return fake
+        twin = fake.new_empty_strided(fake.shape, fake.stride())
+        return twin.requires_grad_(fake.requires_grad) if fake.is_leaf else fake.clone()
+
+    mode, fakes = fake_inputs(inputs)
+    fresh = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
+    with mode, fresh, enable_python_dispatcher(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.enable_grad():
+            given = list(map(stand_in, fakes))
+        try:
+            Examples(module).run(*given)
+        finally:
+            torch.clear_autocast_cache()
+
+
+def name_of_frame() -> str:
+    """Such as "forward (model.py:12), graph 0/1"."""
+    context = TracingContext.try_get()
+    if not (context and context.traced_code):
+        return "a graph"
+    own = (code for code in context.traced_code if not code.co_filename.startswith(PYTORCHS_FILES))
+    code = next(own, context.traced_code[0])
+    place = f"{Path(code.co_filename).name}:{code.co_firstlineno}"
+    return f"{code.co_name} ({place}), graph {CompileContext.current_compile_id()}"
+
+
+def is_compiled(function: Any) -> bool:
+    return hasattr(function, "_orig_mod") or hasattr(function, "_torchdynamo_orig_callable")
+
+
+def aot_eager(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    return torch._dynamo.lookup_backend("aot_eager")(module, list(inputs))
 
 
 @contextmanager

@@ -1,0 +1,88 @@
+"""The folder that GCD_VERIFY leaves: a graph that is wrong, with its inputs and eager's results."""
+
+import ctypes
+import os
+import pickle
+import shlex
+import struct
+import tempfile
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_gcd import _compilation, _cudagraphs, _text
+from torch_gcd._debug import outcome
+from torch_gcd._debug.outcome import Experiment, Outcome
+from torch_gcd._graph import DTYPES, Graph, leaves
+from torch_gcd._runner import Runner
+
+CASE = "case.pt"
+
+
+@dataclass
+class Case:
+    """It can be pickled."""
+
+    runner: Runner
+    args: list[Any]
+    experiment: Experiment
+    noise: float
+    eager: Outcome
+    exact: Outcome  # in float64, or eager's again if that is close enough
+    fault: str | None = None
+
+    def judge(self, got: Outcome) -> str | None:
+        return outcome.difference(got, self.eager, self.exact, self.noise)
+
+
+def probing(device: torch.device) -> AbstractContextManager[None]:
+    """For runners that serve only to check others."""
+    function = _cudagraphs.Function(device, [], False, 0)
+    return _compilation.Compilation(is_probe=True, function=function).active()
+
+
+def _pack(item: torch.Tensor | int | None) -> bytes:
+    """docs/formats.md has the layout."""
+    if not isinstance(item, torch.Tensor):
+        return struct.pack("<3q", 0, 0, item or 0)
+    dims = list(zip(item.shape, item.stride(), strict=True))
+    span = 1 + sum((size - 1) * stride for size, stride in dims) if item.numel() else 0
+    memory = item.detach().as_strided([span], [1]).to("cpu", copy=True)
+    data = ctypes.string_at(memory.data_ptr(), memory.nbytes) if span else b""
+    header = (list(DTYPES).index(item.dtype) + 1, item.dim(), *item.shape, *item.stride())
+    return struct.pack(f"<{len(header)}q", *header) + data
+
+
+def _write_data(path: Path, case: Case, graph: Graph) -> None:
+    supplied = [i for i, leaf in enumerate(leaves(graph.outputs)) if _text.is_operand(leaf)]
+    items = [
+        *case.runner.plan_inputs(case.args),
+        *(case.eager.incoming[i] for i in supplied),
+        *(case.eager.outputs[i] for i in supplied),
+        *case.eager.gradients,
+    ]
+    with path.open("wb") as file:
+        file.write(b"gcd data 1\n")
+        file.writelines(map(_pack, items))
+
+
+def write(case: Case, graph: Graph) -> str:
+    """Returns a sentence on how to replay it."""
+    try:
+        root = Path(os.environ.get("GCD_DUMP") or ".")
+        root.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="gcd-verify-", dir=root))
+        (folder / "graph.gcd").write_text(case.runner.source)
+        if case.runner.steps:
+            torch.save(case, folder / CASE)
+            command = ["python", "-m", "torch_gcd.replay", str(folder)]
+        else:
+            _write_data(folder / "inputs.bin", case, graph)
+            target = ["--target", "emu"] if graph.device.type == "cpu" else []
+            command = ["gcd-run", *target, "--data", f"{folder}/inputs.bin", f"{folder}/graph.gcd"]
+    except (OSError, RuntimeError, pickle.PicklingError) as error:
+        return f"It could not be written out: {error}"
+    return f"To see it without the model: {shlex.join(command)}"

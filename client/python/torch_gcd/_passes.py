@@ -1,0 +1,88 @@
+"""options={"pre_grad_passes": [...]}: the user's own functions, which edit Dynamo's graph."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_gcd import _compilation, _daemon, _private, _stats
+from torch_gcd._errors import GcdError
+
+_PLACES = ("stack_trace", "nn_module_stack")
+_Shapes = dict[torch.fx.Node, tuple[Any, ...]]
+
+
+def _name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _shapes(graph: torch.fx.Graph) -> _Shapes:
+    """What each node does, in a form that outlives an edit."""
+    return {
+        node: (node.op, node.target, repr(torch.fx.node.map_arg((node.args, node.kwargs), id)))
+        for node in graph.nodes
+    }
+
+
+def _place_new_nodes(graph: torch.fx.Graph, before: _Shapes) -> None:
+    """A new node is taken to come from where the one that it replaces did, or else a neighbour."""
+    now = set(graph.nodes)
+    dropped = [node for node in before if node not in now]
+    for node in (node for node in graph.nodes if node not in before):
+        for other in (*dropped[:1], *node.all_input_nodes, *node.users):
+            if other.meta.get("stack_trace") and not node.meta.get("stack_trace"):
+                node.meta.update({key: other.meta[key] for key in _PLACES if key in other.meta})
+
+
+def _first_change(before: _Shapes, after: _Shapes) -> torch.fx.Node | None:
+    changed = [
+        *(node for node in after if node not in before),
+        *(node for node in before if node not in after),
+        *(node for node in after if before.get(node) != after[node]),
+    ]
+    return next(iter(changed), None)
+
+
+def _apply(
+    function: Callable[[Any], object], module: torch.fx.GraphModule, inputs: Sequence[Any]
+) -> torch.fx.Node | None:
+    """Returns the first node that it changes."""
+    before = _shapes(module.graph)
+    function(module.graph)
+    module.graph.lint()
+    if (after := _shapes(module.graph)) == before and list(after) == list(before):
+        return None
+    _place_new_nodes(module.graph, before)
+    module.recompile()
+    _private.renew_examples(module, inputs)
+    return _first_change(before, after)
+
+
+def apply_all(
+    functions: Sequence[Callable[[Any], object]],
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+) -> None:
+    compilation, names = _compilation.current(), [_name_of(function) for function in functions]
+    allowed = compilation.allowed(
+        "user_passes", len(names), lambda n: compilation.site(None, "", names[n])
+    )
+    for position, name in enumerate(names[:allowed]):
+        started = time.perf_counter()
+        try:
+            with _stats.timed("passes"):
+                node = _apply(functions[position], module, inputs)
+        except _private.RestartAnalysis:
+            raise
+        except Exception as error:
+            raise GcdError(f"the pre-grad pass {name} failed: {error}") from error
+        seconds = time.perf_counter() - started
+        _daemon.log.info("gcd: the pre-grad pass %s took %.3f s", name, seconds)
+        compilation.passes.append(_compilation.Applied(name, seconds, module.code))
+        if compilation.trial and node:
+            site = compilation.site(node, getattr(node.target, "__name__", node.target), name)
+            compilation.trial.note(
+                "user_passes", compilation.identity, len(names), {position: site}
+            )

@@ -1,0 +1,7 @@
+# It is never installed, and only tests/run asks for it.
+wraps = []
+foreach name : ['ir_program', 'ir_follow', 'job_applies', 'kernel_source']
+  wraps += '-Wl,--wrap=' + name
+endforeach
+executable('gcdd-planted', 'planted.c', objects: gcdd.extract_all_objects(recursive: false),
+           dependencies: daemon_needs, link_args: wraps, build_by_default: false)
