@@ -63,17 +63,21 @@ def run_workload(name, backends, options):
         print(name, setup.backend, setup.mode or "", report.progress(result), file=sys.stderr)
         return result
 
-    runs, others = {backend: [] for backend in backends}, {}
+    runs, others, colds = {backend: [] for backend in backends}, {}, []
     with empty_caches() as settings:
         for turn in range(1 + options.repeats):
             for backend in backends:
                 runs[backend].append(run(settings, setup_of(backend, turn, options.dynamic)))
+            if turn:
+                with empty_caches() as fresh:
+                    colds.append(run(fresh, Setup("gcd", options.dynamic)))
         others["gcd-plain"] = runs["gcd"][1]
         if "inductor" in backends and name in suite.LAUNCH_BOUND:
             setup = Setup("inductor", options.dynamic, "reduce-overhead", times_steps=True)
             others["reduce-overhead"] = run(settings, setup)
     floor = statistics.median(run["first_step"] for run in runs["eager"])
-    return {"floor": floor} | others | {b: report.summarise(runs[b], floor) for b in runs}
+    summaries = {b: report.summarise(runs[b], colds if b == "gcd" else [], floor) for b in runs}
+    return {"floor": floor} | others | summaries
 
 
 def run_daemon():
@@ -92,7 +96,7 @@ def parse_options():
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the speed-ups as SVG")
     parser.add_argument("--no-inductor", action="store_true", help="measure only eager and gcd")
     parser.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
-    parser.add_argument("--repeats", type=int, default=2, metavar="N", help="warm starts of each")
+    parser.add_argument("--repeats", type=int, default=2, metavar="N", help="more starts of each")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown workload {unknown.pop()}; known: {', '.join(PARTS)}")

@@ -16,14 +16,18 @@ def progress(run):
     return ", ".join(f"{field} {run[field]:.2f}" for field in fields if field in run)
 
 
-def summarise(runs, floor):
+def summarise(runs, more_colds, floor):
     """One backend's figures. The floor is noisy, so gcd never counts as less than it spent."""
 
     def added(run):
         return max(run["first_step"] - floor, inside_gcd(run) if "stats" in run else 0)
 
     cold, *warm = runs
-    summary = cold | {"cold_added": added(cold), "warm_added": statistics.median(map(added, warm))}
+    summary = cold | {
+        "cold_added": statistics.median(map(added, [cold, *more_colds])),
+        "warm_added": statistics.median(map(added, warm)),
+        "first_steps": [run["first_step"] for run in (cold, *more_colds, *warm)],
+    }
     return summary | ({"warm_stats": warm[-1]["stats"]} if "stats" in cold else {})
 
 

@@ -1,6 +1,7 @@
 """The benchmark's workloads, and small versions of them for the tests."""
 
 import math
+from contextlib import contextmanager
 
 import timm
 import torch
@@ -161,3 +162,15 @@ def build_trainer(name, device, small=False, dropout=True):
     with torch.device(device):
         model, *inputs = TRAINING[name](small, 0.1 if dropout else 0.0)
     return model.train(), inputs
+
+
+@contextmanager
+def miniature(name, device):
+    """The small model and its inputs, in the modes in which the benchmark runs it."""
+    trains = name in TRAINING
+    if trains:
+        model, inputs = build_trainer(name, device, small=True)
+    else:
+        model, *inputs = build(name, device, small=True)
+    with torch.set_grad_enabled(trains), torch.autocast(device.type, torch.bfloat16, trains):
+        yield model, inputs

@@ -176,20 +176,16 @@ def test_training_is_as_in_eager(step, route):
 
 @pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.WORKLOADS], 3)))
 def test_calls_one_to_five_give_the_same_bits(name):
-    trains = name in suite.TRAINING
-    if trains:
-        model, inputs = suite.build_trainer(name, DEVICE, small=True)
-    else:
-        model, *inputs = suite.build(name, DEVICE, small=True)
-    counts, compiled, runs = Counting(), graphed(oracle.perturb(model)), []
-    for _ in range(5):
-        torch.manual_seed(1)
-        model.zero_grad()
-        with torch.set_grad_enabled(trains), torch.autocast(DEVICE.type, torch.bfloat16, trains):
+    counts, runs = Counting(), []
+    with suite.miniature(name, DEVICE) as (model, inputs):
+        compiled = graphed(oracle.perturb(model))
+        for _ in range(5):
+            torch.manual_seed(1)
+            model.zero_grad()
             result = compiled(*inputs)[0]
-        if trains:
-            result.backward()
-        runs.append((result, [p.grad for p in model.parameters()]))
+            if result.requires_grad:
+                result.backward()
+            runs.append((result, [p.grad for p in model.parameters()]))
     for result, gradients in runs[1:]:
         assert torch.equal(result, runs[0][0])
         torch.testing.assert_close(gradients, runs[0][1])  # some are added atomically

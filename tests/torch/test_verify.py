@@ -97,12 +97,7 @@ def test_verifying_changes_nothing(route, monkeypatch, caplog):
 
 @pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.WORKLOADS], 8)))
 def test_a_right_model_raises_no_alarm(name, caplog):
-    trains = name in suite.TRAINING
-    if trains:
-        model, inputs = suite.build_trainer(name, DEVICE, small=True)
-    else:
-        model, *inputs = suite.build(name, DEVICE, small=True)
-    with torch.set_grad_enabled(trains), torch.autocast(DEVICE.type, torch.bfloat16, trains):
+    with suite.miniature(name, DEVICE) as (model, inputs):
         torch.compile(oracle.perturb(model), backend="gcd")(*inputs)
     assert "agrees with eager" in caplog.text
 

@@ -1,5 +1,6 @@
 """The direct route: runs Dynamo's graph on fake tensors, and notes the ATen ops that come out."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -10,6 +11,7 @@ from torch_gcd import _admission, _compilation, _conventions, _daemon, _eager, _
 from torch_gcd._debug.verify import runner_type
 from torch_gcd._errors import GcdError, NotDirect
 from torch_gcd._graph import Call, Graph, Value, by_name, leaves, map_leaves, values_in
+from torch_gcd._memo import Memo
 from torch_gcd._rules import Rules, Way, has_rule
 from torch_gcd._runner import Runner, Tracking
 
@@ -77,6 +79,10 @@ class _Recorder(_private.TorchDispatchMode):
         self.region = self.regions = 0
         self.results: dict[torch.fx.Node, Any] = {}
         self.numbers: dict[int, tuple[torch.Tensor, Any]] = {}  # one-element constants, until used
+        is_uniform = not (
+            self.is_symbolic or rules.overrides or _daemon.log.isEnabledFor(logging.DEBUG)
+        )
+        self.memo = Memo(graph, self.values) if is_uniform else None
 
     def fill(self, fake: torch.Tensor, number: Any) -> Any:
         named = {"dtype": fake.dtype, "device": fake.device}
@@ -173,6 +179,30 @@ class _Recorder(_private.TorchDispatchMode):
                 if not all(v.native for v in (value, *sources)):
                     raise NotDirect("gradients", f"{self.node.name} passes one outside the plan")
 
+    def may_be_cast_once(self, node: torch.fx.Node, result: Any) -> bool:
+        """Whether autocast may keep its cast of a weight for another node."""
+        has_one_user = node.op == "placeholder" and len(node.users) == 1 and not self.region
+        return (
+            _private.is_any_autocast_enabled()
+            and not has_one_user
+            and any(getattr(leaf, "requires_grad", False) for leaf in leaves(result))
+        )
+
+    def call(self, args: Any, kwargs: Any, memo: Memo | None) -> Any:
+        node = self.node
+        visit = memo and memo.visit(node.target, args, kwargs)
+        if memo and visit and (repeated := memo.repeat(visit, node)):
+            for call in repeated[0]:
+                self.track(call)
+            return repeated[1]
+        if node.op == "call_method":
+            result = getattr(args[0], node.target)(*args[1:], **kwargs)
+        else:
+            result = node.target(*args, **kwargs)
+        if memo and visit:
+            memo.learn(visit, result)
+        return result
+
     def run(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         """`inputs` are for the placeholders, and then for the attributes."""
         given = [*module.graph.find_nodes(op="placeholder"), *_admission.attributes(module)]
@@ -180,14 +210,15 @@ class _Recorder(_private.TorchDispatchMode):
         for node in module.graph.nodes:
             self.node = node
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.get)
-            if node.op == "call_method":
-                results[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
-            elif body := _admission.checkpointed(module, node):
+            if body := _admission.checkpointed(module, node):
                 outer, self.regions = self.region, self.regions + 1
                 self.region = outer or self.regions
                 results[node], self.region = self.run(body, args[1:]), outer
-            elif node.op == "call_function":
-                results[node] = node.target(*args, **kwargs)
+            elif node.op in ("call_method", "call_function"):
+                may_repeat = not any(
+                    self.may_be_cast_once(x, results[x]) for x in node.all_input_nodes
+                )
+                results[node] = self.call(args, kwargs, self.memo if may_repeat else None)
         self.results.update(results)
         return args[0]
 

@@ -21,6 +21,7 @@ from torch._guards import CompileContext, TracingContext, detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
@@ -154,6 +155,36 @@ CHECKPOINT = tag_activation_checkpoint
 # Recording
 
 
+def is_only_a_type(fake: torch.Tensor) -> bool:
+    """Whether it is fake, and nothing is known of its elements."""
+    return type(fake) is FakeTensor and fake.constant is None and fake.item_memo is None
+
+
+def _new_fake(
+    mode: FakeTensorMode, like: torch.Tensor, storage: Any, offset: int, sizes: Any, strides: Any
+) -> FakeTensor:
+    """Many times as quick as any way that goes through a dispatch mode."""
+    device = like.fake_device if isinstance(like, FakeTensor) else like.device
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty(0, dtype=like.dtype, device="meta").set_(storage, offset, sizes, strides)
+    return FakeTensor(mode, meta, device)
+
+
+def fake_like(fake: Any, sizes: Any, strides: Any, offset: int, sharer: Any) -> torch.Tensor:
+    """In the storage of `sharer`, or if that is None in one of its own."""
+    if sharer is None:
+        storage = torch.UntypedStorage(fake.untyped_storage().nbytes(), device="meta")
+    else:
+        storage = sharer.untyped_storage()
+    return _new_fake(fake.fake_mode, fake, storage, offset, sizes, strides)
+
+
+def _is_static_weight(value: torch.Tensor, symbols: Any) -> bool:
+    is_plain = type(value) is torch.nn.Parameter and value.layout == torch.strided
+    sizes = getattr(symbols, "dynamic_sizes", [None])
+    return is_plain and value.is_floating_point() and all(s is DimDynamic.STATIC for s in sizes)
+
+
 def fake_inputs(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
     """Dynamo's own example values will not do: they show each tensor as the graph leaves it."""
     context = TracingContext.try_get()
@@ -165,9 +196,16 @@ def fake_inputs(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
         symbols = context.tensor_to_context.get(value) if context else None
         if symbols is None:
             return mode.from_tensor(value, static_shapes=True)
+        if value.dim() and _is_static_weight(value, symbols):
+            storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device="meta")
+            fake = _new_fake(
+                mode, value, storage, value.storage_offset(), value.shape, value.stride()
+            )
+            return fake.requires_grad_(value.requires_grad)
         return mode.from_tensor(value, symbolic_context=symbols, source=symbols.tensor_source)
 
-    return mode, [convert(value) for value in inputs]
+    with torch.inference_mode(False):
+        return mode, [convert(value) for value in inputs]
 
 
 def renew_examples(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
