@@ -11,10 +11,13 @@
     X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetAttribute) \
     X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) \
     X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) \
-    X(cuLaunchKernel) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpy) X(cuMemcpyDtoDAsync) \
-    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamGetId) X(cuStreamIsCapturing) \
-    X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuThreadExchangeStreamCaptureMode) \
-    X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy)
+    X(cuLaunchKernel) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpy)
+/* A driver without these is too old for any kernel, which load() says in plainer words. */
+#define GRAPH_FUNCTIONS(X) \
+    X(cuMemcpyDtoDAsync) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamGetId) \
+    X(cuStreamIsCapturing) X(cuStreamBeginCapture) X(cuStreamEndCapture) \
+    X(cuThreadExchangeStreamCaptureMode) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) \
+    X(cuGraphDestroy) X(cuGraphExecDestroy)
 // clang-format on
 
 /* cuda.h renames some functions to their current versions, which takes a second expansion. */
@@ -27,9 +30,11 @@ typedef struct {
     CUcontext context;
     int driver_version; /* 13000 for CUDA 13.0 */
     Blas *blas;
+    bool has_graphs;
     CUresult (*synchronize)(void);
 #define X(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
     FUNCTIONS(X)
+    GRAPH_FUNCTIONS(X)
 #undef X
 } Gpu;
 
@@ -144,8 +149,8 @@ static bool identify(Device *device, void *stream, uint64_t *id) {
     Gpu *gpu = (Gpu *)device;
     CUstreamCaptureStatus status;
     unsigned long long number;
-    if (gpu->cuStreamIsCapturing(stream, &status) || status != CU_STREAM_CAPTURE_STATUS_NONE ||
-        gpu->cuStreamGetId(stream, &number))
+    if (!gpu->has_graphs || gpu->cuStreamIsCapturing(stream, &status) ||
+        status != CU_STREAM_CAPTURE_STATUS_NONE || gpu->cuStreamGetId(stream, &number))
         return false;
     *id = number;
     return true;
@@ -193,6 +198,10 @@ static bool open_driver(Gpu *gpu, Error *error) {
 #undef X
     if (!complete)
         error_set(error, ERROR_DEVICE, "no usable NVIDIA driver: %s", dlerror());
+    gpu->has_graphs = complete;
+#define X(name) gpu->has_graphs = gpu->has_graphs && (gpu->name = dlsym(library, SYMBOL(name)));
+    GRAPH_FUNCTIONS(X)
+#undef X
     return complete && check(gpu, gpu->cuInit(0), "start the NVIDIA driver", error) &&
            check(gpu, gpu->cuDriverGetVersion(&gpu->driver_version), "ask the driver's version",
                  error);
@@ -230,7 +239,7 @@ Device *device_open_cuda(int ordinal, Error *error) {
         gpu->base.methods = &methods;
         gpu->blas = blas;
         pthread_mutex_init(&gpu->base.capturing, NULL);
-        if (open_side_stream(gpu, error))
+        if (!gpu->has_graphs || open_side_stream(gpu, error))
             return &gpu->base;
         close_gpu(&gpu->base);
         return NULL;

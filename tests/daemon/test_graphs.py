@@ -140,8 +140,9 @@ def test_any_call_gets_a_plan_or_a_plain_refusal(shared, role):
 
 def test_dump_shows_every_stage(shared):
     stages = re.findall(r"^== (\w+)", shared.emulate(SAMPLE.read_text(), "--dump"), re.M)
-    assert stages[:3] == ["graph", "lower", "fold"] and stages[-5:] == [
+    assert stages[:3] == ["graph", "lower", "fold"] and stages[-6:] == [
         "fuse",
+        "picture",
         "plan",
         *["kernel"] * 3,
     ]
@@ -155,19 +156,19 @@ def numbers_in(printed):
     return [float(number) for number in re.findall(r" (-?\d[\d.e+-]*)(?=[ )])", results(printed))]
 
 
+def by_default(*names, in_full):
+    return [*names, *(pytest.param(name, marks=pytest.mark.full) for name in in_full.split())]
+
+
 @pytest.mark.parametrize(
     "name",
-    [
+    by_default(
         "fold",
-        "cse",
-        "dead_code",
-        "split_reductions",
-        "elide_copies",
-        "inline",
         "fuse",
-        "vectorize",
-        "reuse_buffers",
-    ],
+        "post_grad",
+        in_full="cse dead_code split_reductions elide_copies inline vectorize "
+        "reuse_buffers pre_grad fusion",
+    ),
 )
 def test_skipping_a_pass_changes_the_plan_and_not_the_results(shared, name):
     whole = shared.emulate(TOUR, "--dump")
@@ -201,20 +202,11 @@ output %loss, %c, %d
 
 @pytest.mark.parametrize(
     "name",
-    ["recompute", "pad_products"]
-    + [
-        pytest.param(name, marks=pytest.mark.full)
-        for name in (
-            "fold",
-            "cse",
-            "dead_code",
-            "elide_copies",
-            "inline",
-            "fuse",
-            "share_sources",
-            "batch_kernels",
-        )
-    ],
+    by_default(
+        "recompute",
+        in_full="pad_products fold cse dead_code elide_copies inline fuse share_sources "
+        "batch_kernels pre_grad post_grad",
+    ),
 )
 def test_skipping_a_pass_keeps_the_gradients(shared, name):
     whole = shared.emulate(TRAINING)

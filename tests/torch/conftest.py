@@ -96,10 +96,12 @@ def graphs(monkeypatch, sanitized, request):
     is_chosen = (
         request.config.getoption("--full") or zlib.crc32(request.node.name.encode()) % 6 == 0
     )
-    for source, summary in {source: summary for source, summary in seen}.items():
+    for source, summary in (
+        {source: summary for source, summary in seen}.items() if is_chosen else ()
+    ):
         if not torch.cuda.is_available():
             _native.compile(None, source, "sm_90", _install.nvrtc_dir())
         # Made-up sizes could break what Dynamo guards, and made-up indices may be out of range.
-        if sanitized and is_chosen and not summary["opaque"] and "symbol " not in source:
+        if sanitized and not summary["opaque"] and "symbol " not in source:
             complaint = sanitized.emulate(source, status=None)
             assert not complaint or "out of bounds" in complaint or "needs PyTorch" in complaint

@@ -84,6 +84,10 @@ def harmless(graph):
         node.args = node.args[::-1]
 
 
+def len_of(graph):
+    return len(graph.nodes)
+
+
 def swap_tanh(graph):
     for node in graph.find_nodes(op="call_method", target="tanh"):
         node.target = "sigmoid"
@@ -94,7 +98,7 @@ def squash(x):
 
 
 def test_a_fault_in_a_users_pass(capsys):
-    passes = [harmless] * 20 + [swap_tanh] + [harmless] * 11
+    passes = [harmless] + [len_of] * 19 + [swap_tanh] + [len_of] * 11
     finding = torch_gcd.bisect(agrees(Stack(squash), rand(2, 4), pre_grad_passes=passes))
     assert (finding.subsystem, finding.name) == ("pre-grad passes", "swap_tanh")
     assert (finding.module, finding.line) == (ODD_BLOCK, last_line_of(squash))

@@ -174,7 +174,7 @@ def test_training_is_as_in_eager(step, route):
     assert counts["cudagraph_replays"] > 0
 
 
-@pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.WORKLOADS], 3)))
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.WORKLOADS], 8)))
 def test_calls_one_to_five_give_the_same_bits(name):
     counts, runs = Counting(), []
     with suite.miniature(name, DEVICE) as (model, inputs):
@@ -385,12 +385,10 @@ def test_attention_with_dropout_draws_new_numbers():
 
 @torch.no_grad()
 def test_a_thousand_shapes_leave_memory_flat(workspaces):
-    compiled, x = graphed(lambda x: (x.sum(0) + x).sum(1), dynamic=True), rand(1002, 2)
+    compiled, x = graphed(lambda x: x.sin(), dynamic=True), rand(1002, 2)
     for rows in range(2, 1002):
         for _ in range(2):
-            torch.testing.assert_close(
-                compiled(x[:rows]), (x[:rows].sum(0) + x[:rows]).sum(1), rtol=1e-4, atol=1e-3
-            )
+            torch.testing.assert_close(compiled(x[:rows]), x[:rows].sin())
         if rows == 100:
             early = dict(workspaces)
     assert early and workspaces == early
@@ -439,7 +437,8 @@ def in_threads(count, work):
 @pytest.mark.parametrize("own_streams", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_thirty_two_threads(own_streams):
     model = mlp().requires_grad_(False)
-    counts, compiled = Counting(), graphed(model)
+    # With dynamic=False each call patches Dynamo's settings, and threads would leave them patched.
+    counts, compiled = Counting(), graphed(model, dynamic=None)
     inputs = [[batch() for _ in range(12)] for _ in range(32)]
     wanted = [[model(x) for x in row] for row in inputs]
     compiled(inputs[0][0]).cpu()

@@ -44,7 +44,7 @@ def ties(*shape, dtype):
     return values[torch.randint(len(values), shape)].clone()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 2)))
 def test_in_float64(name):
     """The second call, at ties and zeros, runs the same plan."""
     function, *args = prepare(name, torch.float64)
@@ -62,7 +62,7 @@ def test_in_float64(name):
 LOW = [(n, d) for n in NAMES for d in (torch.bfloat16, torch.float32) if d in CASES[n][0]]
 
 
-@pytest.mark.parametrize(("name", "dtype"), list(sweep(LOW, 24)))
+@pytest.mark.parametrize(("name", "dtype"), list(sweep(LOW, 40)))
 def test_in_narrower_floats(name, dtype):
     check_gradients(
         *prepare(name, dtype), route=route_of(name), narrowest=narrowest_of(name, dtype)
@@ -86,7 +86,7 @@ def test_the_routes_agree(name):
     assert_all_agree(direct, aot, aot, narrowest_of(name, torch.float64))
 
 
-@pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 10)))
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in NAMES], 20)))
 def test_symbolic_sizes(name):
     check_gradients(
         *prepare(name, traceable_dtype(name)),

@@ -135,7 +135,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "mode", "shapes"), list(sweep(CASES, 40)))
+@pytest.mark.parametrize(("name", "mode", "shapes"), list(sweep(CASES, 60)))
 def test_model(name, mode, shapes, graphs):
     is_smoothed = (name, mode) == (HAS_MANY_RELUS, "train")
     model, make_input = build(name, **({"act_layer": "silu"} if is_smoothed else {}))

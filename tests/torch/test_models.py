@@ -18,7 +18,11 @@ SENTENCES = [
 ]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "f32"])
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.full)],
+    ids=["bf16", "f32"],
+)
 @pytest.mark.parametrize("name", suite.INFERENCE)
 def test_small_workload(name, dtype):
     model, x = suite.build(name, DEVICE, dtype, small=True)
@@ -54,7 +58,7 @@ def train(name, mixed=False, **how):
     oracle.assert_informative(results[0])
 
 
-@pytest.mark.parametrize("name", suite.TRAINING)
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.TRAINING], 2)))
 def test_small_trainer_under_autocast(name):
     train(name, mixed=True)
 

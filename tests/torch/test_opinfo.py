@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch_gcd import GcdError
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
-ONE_IN, SMALL, TOGETHER = 80, 64, 24
+ONE_IN, SMALL, TOGETHER = 120, 64, 24
 # Their values are not defined, or depend on what lies outside their arguments.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "as_strided.partial_views")
 

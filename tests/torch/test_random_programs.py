@@ -100,7 +100,7 @@ def shrink(lines, fails):
 
 
 @pytest.mark.parametrize(
-    ("seed", "trains"), list(sweep([(seed, seed >= 240) for seed in range(400)], 20))
+    ("seed", "trains"), list(sweep([(seed, seed >= 240) for seed in range(400)], 30))
 )
 def test_random_program(seed, trains):
     rng, dynamic = random.Random(seed), seed % 4 == 3

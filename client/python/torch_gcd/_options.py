@@ -39,7 +39,9 @@ class Options:
             _require_known("option", name, [field.name for field in fields(Options)])
 
         def choice(name: str, *known: Any) -> Any:
-            _require_known(f"value of {name}", given.get(name, known[0]), known)
+            _require_known(
+                name if name == "route" else f"value of {name}", given.get(name, known[0]), known
+            )
             return given.get(name, known[0])
 
         graphs = choice("cudagraphs", "auto", True, False)
