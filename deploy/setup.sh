@@ -51,7 +51,7 @@ prepare_build() {
 # Further arguments are installed with it, in versions that suit it.
 install_torch() {
     step "Installing PyTorch $TORCH_VERSION (about 3 GB the first time)"
-    python_packages --no-compile "torch==$TORCH_VERSION" numpy "$@"
+    python_packages "torch==$TORCH_VERSION" numpy "$@"
 }
 
 # Takes a directory under build/ and meson's options. TARGETS may name some of what is there.

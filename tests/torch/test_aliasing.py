@@ -155,3 +155,13 @@ def test_write_through_a_view_without_a_rule():
     for got, eager in zip(compiled(x), function(x), strict=True):
         assert torch.equal(got, eager)
     assert counts["via_aot"] == 1
+
+
+def test_numbers_are_assigned_with_no_opaque_step():
+    """On a GPU, PyTorch passes each in a CPU tensor."""
+
+    def function(x):
+        x[0, -1], x[1], x[[2, 3], 0] = 4, 5.5, 6
+        return x * 2
+
+    check(function, rand(4, 4))

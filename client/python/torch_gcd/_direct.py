@@ -26,7 +26,7 @@ _RESHAPES_IN_PLACE = {
     aten.unsqueeze_: aten.unsqueeze,
 }
 # `x[i] = 4` reaches these with the number in a CPU tensor, which may as well be on x's device.
-_ASSIGNMENTS = (aten.fill_.Tensor, aten.index_put_.default)
+_ASSIGNMENTS = (aten.copy_.default, aten.fill_.Tensor, aten.index_put_.default)
 
 
 def _only_asks(graph: Graph, op: _private.OpOverload, result: Any) -> bool:
