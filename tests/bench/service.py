@@ -183,9 +183,9 @@ def measure_hits(daemon, text):
     }
 
 
-def under_another_key(text):
+def under_another_key(text, number=1):
     """A symbol that nothing uses changes no kernel."""
-    return f"symbol unused from 1 to 1\n{text}"
+    return f"symbol unused from {number} to {number}\n{text}"
 
 
 def measure_stages(daemon, texts):
@@ -214,8 +214,12 @@ def measure_growth(daemon):
         compile_text(network(layers))
         idle = daemon.idle_megabytes()
         Path(f"/proc/{daemon.pid}/clear_refs").write_text("5")  # forgets the peak
-        seconds = daemon.cpu_seconds_for(under_another_key(network(layers)))
-        costs.append((seconds, daemon.megabytes("VmHWM") - idle))
+        seconds = [daemon.cpu_seconds_for(under_another_key(network(layers)))]
+        peak = daemon.megabytes("VmHWM") - idle
+        seconds += [
+            daemon.cpu_seconds_for(under_another_key(network(layers), n)) for n in range(2, 6)
+        ]
+        costs.append((statistics.median(seconds), peak))
     return {"time_growth": costs[1][0] / costs[0][0], "memory_growth": costs[1][1] / costs[0][1]}
 
 
