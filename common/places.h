@@ -30,6 +30,9 @@ typedef struct {
 /* Also makes the directory of the default socket. */
 bool places_find(Places *places, PlaceHints hints, Error *error);
 
+/* Changes the socket to that of a second daemon, for when the usual one will not serve. */
+bool places_choose_spare(Places *places, Error *error);
+
 /* The directory of the program or library that this code is linked into. */
 bool places_own_dir(char dir[PATH_MAX]);
 /* Joins two parts with a slash. Returns false if the path is too long. */

@@ -46,6 +46,9 @@ typedef ProtobufCBinaryData Bytes;
 void *wire_new(Arena *arena, const ProtobufCMessageDescriptor *descriptor);
 /* Fails the arena if the bytes are not such a message. */
 void *wire_unpack(Arena *arena, const ProtobufCMessageDescriptor *descriptor, Bytes bytes);
+static inline Bytes wire_copy(Arena *arena, Bytes bytes) {
+    return (Bytes){bytes.len, arena_copy(arena, bytes.data, bytes.len)};
+}
 Bytes wire_pack(Arena *arena, const ProtobufCMessage *message);
 /* Leaves `header` bytes free in front of the message. */
 Bytes wire_pack_after(Arena *arena, const ProtobufCMessage *message, size_t header);

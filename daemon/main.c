@@ -99,7 +99,7 @@ static void redirect_to_log(const char *dir) {
     Error ignored;
     int nothing = open("/dev/null", O_RDWR | O_CLOEXEC), log = -1;
     if (places_make_dir(dir, &ignored) && places_join(path, dir, "gcdd.log"))
-        log = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+        log = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600);
     dup2(nothing, STDIN_FILENO);
     dup2(nothing, STDOUT_FILENO);
     dup2(log < 0 ? nothing : log, STDERR_FILENO);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <math.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,12 +17,14 @@
 #include "common/settings.h"
 
 static const double GREETING_SECONDS = 10;
+static const double SHUNNING_SECONDS = 60; /* of a system daemon that has not answered */
 enum { MAX_ATTEMPTS = 10 };
 /* What a process says once. The numbers before these are the daemon's settings. */
-enum { NOTICE_UNCACHED = DAEMON_SETTINGS, NOTICE_SYSTEM_DAEMON };
+enum { NOTICE_UNCACHED = DAEMON_SETTINGS, NOTICE_SYSTEM_DAEMON, NOTICE_OTHER_BUILD };
 
 typedef struct {
     Channel channel;
+    const Places *places;
     const Request *request; /* NULL only greets */
     Gcd__Reply__KindCase expected;
     double seconds;
@@ -78,6 +81,26 @@ static void mention_ignored_settings(const Channel *channel, const Gcd__Hello *d
     }
 }
 
+/* A daemon that the user has named is used all the same. The system's is passed over. */
+static void check_versions(const Exchange *x, const Gcd__Hello *daemon) {
+    Arena *arena = x->channel.arena;
+    const char *ours = x->places->nvrtc_version;
+    bool is_same = !strcmp(daemon->build, GCD_BUILD);
+    if (is_same && x->is_system && x->places->nvrtc[0] &&
+        strtol(daemon->nvrtc, NULL, 10) != strtol(ours, NULL, 10))
+        arena_fail(arena, ERROR_DAEMON, "its NVRTC is %.16s, and this gcd's is %s", daemon->nvrtc,
+                   ours);
+    if (is_same)
+        return;
+    const char *mismatch =
+        arena_format(arena, "it is gcd %s (build %s), and this is gcd %s (build %s)",
+                     daemon->version, daemon->build, GCD_VERSION, GCD_BUILD);
+    if (x->is_system)
+        arena_fail(arena, ERROR_DAEMON, "%s", mismatch);
+    if (*daemon->build && is_news(NOTICE_OTHER_BUILD))
+        log_line(LOG_WARNING, "using the daemon at %s, though %s", x->channel.path, mismatch);
+}
+
 static void greet(Exchange *x) {
     Arena *arena = x->channel.arena;
     Request *request = daemon_request(arena, GCD__REQUEST__KIND_HELLO);
@@ -89,9 +112,7 @@ static void greet(Exchange *x) {
     x->reply = channel_ask(&x->channel, request, GCD__REPLY__KIND_HELLO,
                            fmin(x->seconds, GREETING_SECONDS));
     const Gcd__Hello *daemon = x->reply->hello;
-    if (x->is_system && strcmp(daemon->build, GCD_BUILD) != 0)
-        arena_fail(arena, ERROR_DAEMON, "it is gcd %s (build %s), and this is gcd %s (build %s)",
-                   daemon->version, daemon->build, GCD_VERSION, GCD_BUILD);
+    check_versions(x, daemon);
     x->greeted = true;
     mention_ignored_settings(&x->channel, daemon);
 }
@@ -145,8 +166,11 @@ static bool is_for_emulator(const Request *request) {
 }
 
 /* The system's daemon comes first, if there is one that will have this client. */
-static Reply *ask(Exchange *x, const Places *places, Starting starting) {
-    bool may_use_system = places->is_default && !is_for_emulator(x->request);
+static Reply *ask(Exchange *x, Starting starting) {
+    static _Atomic double shunned_until;
+    const Places *places = x->places;
+    bool may_use_system =
+        places->is_default && !is_for_emulator(x->request) && log_clock() > shunned_until;
     x->seconds = setting_read(x->channel.arena, SETTING_TIMEOUT).number;
     for (int attempt = 1;; attempt++) {
         Error error;
@@ -157,6 +181,7 @@ static Reply *ask(Exchange *x, const Places *places, Starting starting) {
             return x->reply;
         if (x->is_system && !x->greeted) {
             may_use_system = false;
+            shunned_until = log_clock() + SHUNNING_SECONDS;
             if (is_news(NOTICE_SYSTEM_DAEMON))
                 log_line(LOG_WARNING, "not using the daemon at %s: %s", SYSTEM_SOCKET,
                          error.message);
@@ -168,12 +193,12 @@ static Reply *ask(Exchange *x, const Places *places, Starting starting) {
 
 Reply *daemon_ask(Arena *arena, const Places *places, Starting starting, const Request *request,
                   Gcd__Reply__KindCase expected) {
-    return ask(&(Exchange){{arena}, request, expected}, places, starting);
+    return ask(&(Exchange){{arena}, places, request, expected}, starting);
 }
 
 const char *daemon_find(Arena *arena, const Places *places) {
-    Exchange x = {{arena}};
-    return ask(&x, places, NEVER_START) ? x.channel.path : NULL;
+    Exchange x = {{arena}, places};
+    return ask(&x, NEVER_START) ? x.channel.path : NULL;
 }
 
 Request *daemon_request(Arena *arena, Gcd__Request__KindCase kind) {

@@ -15,7 +15,10 @@ typedef struct {
     Variant *variant;
     const Options *base;
     const Needs *needs; /* NULL for the first variant */
+    const Places *places;
 } Fetch;
+
+static const double RETRY_SECONDS = 60; /* before a forward variant is asked for again */
 
 static Request *compile_request(Arena *arena, Gcd__Request__KindCase kind, Graph *graph,
                                 Options *options, Gcd__Compile__Cache cache) {
@@ -118,9 +121,8 @@ static void fetch(void *context) {
     Request *request =
         compile_request(arena, GCD__REQUEST__KIND_COMPILE, graph, options, f->program->cache);
     v->compiled =
-        daemon_ask(arena, &f->program->places, START_IF_ABSENT, request, GCD__REPLY__KIND_COMPILED)
-            ->compiled;
-    dump_if_asked(&f->program->places, request, v->compiled->key);
+        daemon_ask(arena, f->places, START_IF_ABSENT, request, GCD__REPLY__KIND_COMPILED)->compiled;
+    dump_if_asked(f->places, request, v->compiled->key);
     v->artifact = UNPACK(arena, artifact, v->compiled->artifact);
     wire_require_known_fields(arena, &v->artifact->base);
     plan_validate(arena, v->artifact);
@@ -175,14 +177,41 @@ static Variant *new_variant(Fetch f, Error *error) {
     return NULL;
 }
 
+/* Without its variant a forward call can still run uncompiled, and had better not wait each time. A
+ * backward cannot, so it turns to a second daemon. */
+static Variant *add_variant(Program *program, const Variant *last, const Needs *needs,
+                            Error *error) {
+    Fetch f = {program, NULL, last->options, needs, &program->places};
+    if (needs->direction == FORWARD && log_clock() < program->retry_at) {
+        *error = program->failure;
+        return NULL;
+    }
+    Variant *v = new_variant(f, error);
+    Places spare = program->places;
+    Error ignored;
+    f.places = &spare;
+    if (!v && needs->direction == BACKWARD && places_choose_spare(&spare, &ignored))
+        v = new_variant(f, &ignored);
+    if (v)
+        return v;
+    error->code = error->code == ERROR_MEMORY ? ERROR_DAEMON : error->code; /* not the device's */
+    program->failure = *error;
+    program->retry_at = log_clock() + RETRY_SECONDS;
+    return NULL;
+}
+
 Variant *program_next_variant(Program *program, Variant *last, const Needs *needs, Error *error) {
     if (last->next)
         return last->next;
     pthread_mutex_lock(&program->lock);
     if (!last->next)
-        last->next = new_variant((Fetch){program, NULL, last->options, needs}, error);
+        last->next = add_variant(program, last, needs, error);
     pthread_mutex_unlock(&program->lock);
     return last->next;
+}
+
+bool program_load(Program *program, Device *device, Error *error) {
+    return load(program->device = device, program->first, error);
 }
 
 typedef struct {
@@ -232,7 +261,8 @@ Program *program_new(const ProgramSpec *spec, Error *error) {
     Reading reading = {&program->arena, spec, &program->places, &program->source};
     if (arena_try(&program->arena, read_spec, &reading, error)) {
         program->cache = reading.cache;
-        program->first = new_variant((Fetch){program, NULL, &reading.options}, error);
+        program->first =
+            new_variant((Fetch){program, NULL, &reading.options, NULL, &program->places}, error);
     } else {
         add_line(error, &program->source);
     }

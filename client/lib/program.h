@@ -37,7 +37,9 @@ typedef struct gcd_program {
     ParsedGraph source;
     Gcd__Compile__Cache cache;
     Variant *first;
-    pthread_mutex_t lock;      /* over adding a variant */
+    pthread_mutex_t lock; /* over adding a variant, and over the last failure to */
+    Error failure;
+    double retry_at;
     struct Replayer *replayer; /* these two are for gcd.h's runs */
     bool *is_static[2];        /* by direction */
 } Program;
@@ -52,6 +54,8 @@ typedef struct {
 } ProgramSpec;
 
 Program *program_new(const ProgramSpec *spec, Error *error);
+/* For one that was only compiled. */
+bool program_load(Program *program, Device *device, Error *error);
 void program_free(Program *program);
 /* Asks for a dump, an inspection or a plan, none of which needs a kernel. Fails the arena. */
 const Reply *program_draft(Arena *arena, const ProgramSpec *spec, Gcd__Request__KindCase kind);

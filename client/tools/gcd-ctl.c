@@ -56,7 +56,9 @@ static void stop(Control *c) {
     int lock = open(arena_format(&c->arena, "%s.lock", socket), O_RDONLY | O_CLOEXEC);
     daemon_ask(&c->arena, &c->places, NEVER_START,
                daemon_request(&c->arena, GCD__REQUEST__KIND_STOP), GCD__REPLY__KIND_DONE);
-    puts(wait_for_lock(lock) ? "stopped" : "stopping: it is still compiling");
+    puts(lock < 0              ? "stopping"
+         : wait_for_lock(lock) ? "stopped"
+                               : "stopping: it is still compiling");
 }
 
 static void zero(Control *c) {

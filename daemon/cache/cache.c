@@ -16,7 +16,7 @@
 #include "daemon/cache/internal.h"
 #include "daemon/cache/schema.h"
 
-enum { WRITER_PATIENCE = 5000, READER_PATIENCE = 1000 }; /* milliseconds */
+enum { WRITER_PATIENCE = 5000, READER_PATIENCE = 1000, SHORT_PATIENCE = 50 }; /* milliseconds */
 
 typedef struct {
     char path[PATH_MAX + 32];
@@ -209,6 +209,9 @@ static bool transact(Cache *cache, void (*change)(Database *db, void *context), 
     if (ready && database_run(db, "BEGIN IMMEDIATE", "") && schema_check(db))
         change(db, context);
     bool written = database_run(db, "COMMIT", "");
+    /* A writer that is frozen with the lock must not cost each store the whole wait. */
+    if (db->db && (written || (sqlite3_errcode(db->db) & 0xff) == SQLITE_BUSY))
+        sqlite3_busy_timeout(db->db, written ? WRITER_PATIENCE : SHORT_PATIENCE);
     if (!written) {
         error_set(error, ERROR_SYSTEM, "%s: %s", cache->path, db->error.message);
         note_damage(cache, db);

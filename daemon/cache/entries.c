@@ -88,8 +88,7 @@ bool cache_find_kernel(Cache *cache, const Key *key, Bytes *binary) {
 }
 
 static Bytes keep(const CacheView *view, sqlite3_stmt *row, int column) {
-    Bytes bytes = database_bytes(view->db, row, column);
-    return (Bytes){bytes.len, arena_copy(view->arena, bytes.data, bytes.len)};
+    return wire_copy(view->arena, database_bytes(view->db, row, column));
 }
 
 char *cache_keep_text(const CacheView *view, sqlite3_stmt *row, int column) {

@@ -30,12 +30,14 @@ struct Fleet {
     Workers *courier;
     Redis redis;                  /* the courier's */
     _Atomic double resting_until; /* the server is left alone till then */
+    _Atomic double busy_since;    /* of the courier, with its present step; else 0 */
     atomic_bool warned;
     Claim *claims;
 };
 
 struct Claim {
     Task task;
+    void (*step)(Claim *claim);
     Claim *next;
     Fleet *fleet;
     Key key;
@@ -111,8 +113,7 @@ static bool fetch(Claim *c) {
 }
 
 /* Whoever last held the lease may have published between the first look and the taking of it. */
-static void look(Task *task) {
-    Claim *c = CONTAINER_OF(task, Claim, task);
+static void look(Claim *c) {
     c->contested = false;
     if (fetch(c))
         return;
@@ -124,13 +125,11 @@ static void look(Task *task) {
         fetch(c);
 }
 
-static void renew(Task *task) {
-    Claim *c = CONTAINER_OF(task, Claim, task);
+static void renew(Claim *c) {
     freeReplyObject(ask(c->fleet, "PEXPIRE " LEASE " %d", c->key.hex, LEASE_MILLISECONDS));
 }
 
-static void publish(Task *task) {
-    Claim *c = CONTAINER_OF(task, Claim, task);
+static void publish(Claim *c) {
     Fleet *fleet = c->fleet;
     int expiry = (int)fleet->settings[SETTING_REMOTE_EXPIRY].number;
     redisReply *reply = c->sealed.len ? ask(fleet, "SET " ENTRY " %b EX %d", c->key.hex,
@@ -145,7 +144,21 @@ static void publish(Task *task) {
     freeReplyObject(reply);
 }
 
+static void run_step(Task *task) {
+    Claim *c = CONTAINER_OF(task, Claim, task);
+    c->fleet->busy_since = log_clock();
+    c->step(c);
+    c->fleet->busy_since = 0;
+}
+
 /* The loop's part */
+
+/* A step may also be late because of those that are queued before it, which is not the server's
+ * fault. */
+static bool is_stuck(const Fleet *fleet, double timeouts) {
+    double since = fleet->busy_since;
+    return since && log_clock() - since > timeouts * fleet->settings[SETTING_REMOTE_TIMEOUT].number;
+}
 
 static void give_answer(Claim *c, const CacheEntry *found) {
     void (*answer)(void *, const CacheEntry *) = c->answer;
@@ -155,8 +168,9 @@ static void give_answer(Claim *c, const CacheEntry *found) {
 
 static void finish_step(Task *task);
 
-static void begin_step(Claim *c, void (*step)(Task *task)) {
-    c->task = (Task){step, finish_step};
+static void begin_step(Claim *c, void (*step)(Claim *claim)) {
+    c->step = step;
+    c->task = (Task){run_step, finish_step};
     c->running = true;
     c->step_began = log_clock();
     workers_submit(c->fleet->courier, &c->task, NULL);
@@ -165,7 +179,7 @@ static void begin_step(Claim *c, void (*step)(Task *task)) {
 static void finish_step(Task *task) {
     Claim *c = CONTAINER_OF(task, Claim, task), **link = &c->fleet->claims;
     c->running = false;
-    if (task->run == publish) {
+    if (c->step == publish) {
         while (*link != c)
             link = &(*link)->next;
         *link = c->next;
@@ -181,7 +195,7 @@ static void finish_step(Task *task) {
 
 Claim *fleet_ask(Fleet *fleet, const Key *key,
                  void (*answer)(void *context, const CacheEntry *found), void *context) {
-    Claim *c = fleet && !is_resting(fleet) ? malloc(sizeof *c) : NULL;
+    Claim *c = fleet && !is_resting(fleet) && !is_stuck(fleet, 1) ? malloc(sizeof *c) : NULL;
     if (!c)
         return NULL;
     *c = (Claim){.next = fleet->claims, fleet, *key, answer, context, log_clock()};
@@ -206,7 +220,8 @@ void fleet_tick(Fleet *fleet, bool patient) {
     for (Claim *c = fleet ? fleet->claims : NULL; c; c = c->next) {
         double step = now - c->step_began;
         if (c->running && c->answer && step > fleet->settings[SETTING_REMOTE_TIMEOUT].number) {
-            report(fleet, &(Error){ERROR_SYSTEM, NO_CALL, "it did not answer in time"});
+            if (is_stuck(fleet, 0.5))
+                report(fleet, &(Error){ERROR_SYSTEM, NO_CALL, "it did not answer in time"});
             give_answer(c, NULL);
         } else if (!c->running && c->answer) {
             if (patient && now - c->asked < fleet->settings[SETTING_DEADLINE].number)

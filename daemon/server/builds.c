@@ -25,7 +25,8 @@ struct Build {
     Lane lane;
     Claim *claim;
     bool is_fetched;
-    Arena arena;
+    Arena arena, scratch; /* the second is the compiler's, and is freed before NVRTC starts */
+    Compilation compilation;
     CacheEntry entry;
     Bytes sealed;                 /* for the fleet */
     Need *needs, **longest_first; /* the last kernel to start should not be the one to wait for */
@@ -144,13 +145,18 @@ static int by_length(const void *a, const void *b) {
 
 static void plan(void *context) {
     Build *b = context;
+    quarantine_check(&b->scratch, &b->key);
+    b->compilation = compile(&b->scratch, b->compile->graph, b->compile->options);
+}
+
+static void keep_plan(void *context) {
+    Build *b = context;
     Arena *arena = &b->arena;
-    quarantine_check(arena, &b->key);
-    Compilation result = compile(arena, b->compile->graph, b->compile->options);
+    Compilation result = b->compilation;
     size_t count = result.artifact->n_kernels;
     const char *toolchain = toolchain_identity(b->server->toolchain, b->target);
     b->entry.artifact = wire_pack(arena, &result.artifact->base);
-    b->entry.sources = result.sources;
+    b->entry.sources = NEW_ARRAY(arena, const char *, count);
     b->entry.kernel_keys = NEW_ARRAY(arena, Key, count);
     b->entry.binaries = NEW_ARRAY(arena, Bytes, count);
     b->needs = NEW_ARRAY(arena, Need, count);
@@ -159,6 +165,7 @@ static void plan(void *context) {
         if (strlen(result.sources[i]) > MAX_KERNEL_BYTES)
             arena_fail(arena, ERROR_UNSUPPORTED, "kernel %zu passes the limit of %d MiB of source",
                        i, MAX_KERNEL_BYTES >> 20);
+        b->entry.sources[i] = arena_format(arena, "%s", result.sources[i]);
         const char *unit = toolchain_unit(arena, b->target, result.sources[i]);
         b->entry.kernel_keys[i] = key_of_kernel(unit, b->target->name, toolchain);
         quarantine_check(arena, &b->entry.kernel_keys[i]);
@@ -174,7 +181,9 @@ static void run_plan(Task *task) {
     Build *b = CONTAINER_OF(task, Build, task);
     b->started = log_clock();
     quarantine_suspect(&b->key);
-    arena_try(&b->arena, plan, b, &b->error);
+    if (arena_try(&b->scratch, plan, b, &b->error))
+        arena_try(&b->arena, keep_plan, b, &b->error);
+    arena_free(&b->scratch);
     quarantine_suspect(NULL);
 }
 

@@ -63,6 +63,9 @@ static void on_crash(int number, siginfo_t *info, void *context) {
 void quarantine_set_up(const Places *places) {
     snprintf(dirs[0], sizeof dirs[0], "%s/quarantine", places->cache_dir);
     snprintf(dirs[1], sizeof dirs[1], "%s.quarantine", places->socket);
+    if (places_make_dir(places->cache_dir, &(Error){0}))
+        mkdir(dirs[0],
+              0700); /* an empty file needs no block of a full disk, and a directory does */
     struct sigaction action = {.sa_sigaction = on_crash, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     for (size_t i = 0; i < COUNT_OF(crashes); i++)
         sigaction(crashes[i], &action, &earlier[i]);

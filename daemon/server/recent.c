@@ -2,18 +2,14 @@
 
 enum { MAX_HIT_BYTES = 8 << 20 };
 
-static Bytes copy(Arena *arena, Bytes bytes) {
-    return (Bytes){bytes.len, arena_copy(arena, bytes.data, bytes.len)};
-}
-
 static void copy_contents(void *context) {
     RecentHit *hit = context;
     CacheEntry *entry = &hit->entry;
     const Bytes *binaries = entry->binaries;
-    entry->artifact = copy(&hit->arena, entry->artifact);
+    entry->artifact = wire_copy(&hit->arena, entry->artifact);
     entry->binaries = NEW_ARRAY(&hit->arena, Bytes, entry->kernels);
     for (size_t i = 0; i < entry->kernels; i++)
-        entry->binaries[i] = copy(&hit->arena, binaries[i]);
+        entry->binaries[i] = wire_copy(&hit->arena, binaries[i]);
 }
 
 static void forget(RecentHit *hit) {

@@ -60,6 +60,7 @@ static void greet(Connection *c, const Request *request) {
     reply->hello->protocol = PROTOCOL_VERSION;
     reply->hello->version = GCD_VERSION;
     reply->hello->build = GCD_BUILD;
+    reply->hello->nvrtc = c->server->config.places.nvrtc_version;
     reply->hello->n_settings = DAEMON_SETTINGS;
     reply->hello->settings = c->server->config.shown;
     c->doomed = false;

@@ -77,8 +77,10 @@ def test_key_covers_what_the_compiler_reads(shared):
     def scaled(number):
         return f"%x = input i32[4]\n%y = aten.mul.Scalar(%x, {number})\noutput %y"
 
+    settings = ["allow tf32", "allow reduced_precision_sums", "default f64", "require determinism"]
+    settings += ["symbol n from 1 to 1", "symbol n from 2 to 2"]
     keys = [key(scaled(number)) for number in ("1", "1.0", "true", "0.0", "-0.0")]
-    keys += [key(f"{flag}\n{scaled('1')}") for flag in ("allow tf32", "default f64")]
+    keys += [key(f"{flag}\n{scaled('1')}") for flag in settings]
     keys += [key(scaled("1"), flag) for flag in ("--target=sm_80", "--skip=fold")]
     assert len(set(keys)) == len(keys)
     assert key(scaled("1").replace("%x", "%renamed") + "  # and a comment") == keys[0]

@@ -185,3 +185,11 @@ def test_client_that_never_reads_holds_up_nobody_and_no_stop(host, connect):
     wait_until(lambda: host.stats()["misses"], "its first reply is stuck")
     assert not wire.is_failure(connect().ask(gpu_request(8))) and host.stats()["requests"] == 2
     assert host.run("gcd-ctl", "stop") == "stopped\n"
+
+
+def test_programs_that_nvrtc_rejects_are_destroyed(host):
+    """LeakSanitizer would name the fake NVRTC's copy of the source when the daemon stops."""
+    (host.directory / "fail").write_text("pointwise")
+    for size in range(1, 4):
+        assert "told to fail" in host.run(*host.compiling(chain("exp", size=size)), status=1)
+    assert host.stats()["failures"] == 3

@@ -270,7 +270,8 @@ ON_NFS = """
 #include <string.h>
 #include <sys/vfs.h>
 int statfs64(const char *path, struct statfs *fs) {
-    *fs = (struct statfs){.f_type = strstr(path, "/nfs") ? 0x6969 : 0xef53};
+    long other = strstr(path, "/lustre") ? 0x0bd00bd0 : 0xef53;
+    *fs = (struct statfs){.f_type = strstr(path, "/nfs") ? 0x6969 : other};
     return 0;
 }
 """
@@ -281,6 +282,11 @@ int statfs64(const char *path, struct statfs *fs) {
     [
         ({}, "there is no home directory"),
         ({"HOME": "/proc"}, "the home directory is not writable"),
+        ({"HOME": "/run/lustre"}, "the home directory is on a network file system"),
+        (
+            {"GCD_CACHE_DIR": "/dev/shm"},
+            "another user owns the directory, or anybody may write to it",
+        ),
         ({"HOME": "/run/nfs"}, "the home directory is on a network file system"),
         ({"GCD_CACHE_DIR": "/run/nfs/gcd"}, "the chosen directory is on a network file system"),
     ],
@@ -297,3 +303,15 @@ def test_cache_moves_to_a_local_disk(host, mounts, settings, reason):
     assert shown["GCD_CACHE_DIR"] == {"value": "/var/tmp/gcd-0", "origin": reason}
     assert shown["GCD_SOCKET"]["value"].startswith("/var/tmp/gcd-0/")
     assert reason in mounts("cat /var/tmp/gcd-0/gcdd.log") and mounts("ls /run") == ""
+
+
+@pytest.mark.full
+def test_a_frozen_writer_costs_the_cache_and_no_compile(host):
+    host.compile(graph(0))
+    with closing(sqlite3.connect(host.cache / "cache.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert (
+            host.compile(*map(graph, range(20)), env={"GCD_TIMEOUT": 15}) == ["hit"] + ["miss"] * 19
+        )
+        assert "locked" in host.warnings
+    assert host.compile(graph(1), graph(1)) == ["miss", "hit"]

@@ -162,3 +162,14 @@ def test_no_string_of_a_client_reaches_a_terminal_or_sql(hosts):
     name = host.run("gcd-run", "--target=emu", HOSTILE, status=1)
     printed = host.log() + host.run("gcd-stat") + word + name + str(b"".join(replies), "latin-1")
     assert "\x1b" not in printed and "\u009b" not in name and host.stats()["jobs"]
+
+
+def test_system_daemon_without_nvrtc_is_passed_over(host, mounts):
+    mounts("install -d /run/gcd /run/empty")
+    host.settings |= {"GCD_SOCKET": None, "GCD_CACHE_DIR": None, "HOME": host.directory}
+    system = {"GCD_SOCKET": "/run/gcd/gcd.sock", "GCD_CACHE_DIR": "/run/cache"}
+    host.run("gcdd", "--detach", env=system | {"GCD_NVRTC_DIR": "/run/empty"})
+    try:
+        assert host.compile(chain("exp")) == ["miss"] and "its NVRTC is none" in host.warnings
+    finally:
+        host.run("gcd-ctl", "stop", env=system)

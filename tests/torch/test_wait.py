@@ -1,6 +1,7 @@
 """options={"wait": False}: uncompiled until the kernels are there, and compiled from then on."""
 
 import itertools
+import json
 import subprocess
 import sys
 import threading
@@ -75,6 +76,17 @@ def test_runs_uncompiled_and_then_switches_over(gate, route):
     compiled = torch.compile(layer, backend="gcd", options=options)
     step()
     assert nodes[-1] != "SinBackward0", "a hit is used at once"
+
+
+def test_the_kernels_are_asked_for_once(gate):
+    """If the cache could not store them, a second request would compile on the caller's time."""
+    compiled, x = (
+        torch.compile(torch.sin, backend="gcd", options={"wait": False}),
+        torch.ones(3, device=DEVICE),
+    )
+    gate.set()
+    until_switched(lambda: compiled(x))
+    assert json.loads(subprocess.check_output(["gcd-stat", "--json"]))["requests"] == 1
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -172,13 +172,22 @@ static PyObject *inspect(PyObject *module, PyObject *args) {
 
 static PyObject *adopt(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *planned, *compiled;
-    if (!PyArg_ParseTuple(args, "OO", &planned, &compiled) ||
-        !PyCapsule_GetPointer(planned, PLANNED_CAPSULE) ||
-        !PyCapsule_GetPointer(compiled, PROGRAM_CAPSULE))
+    PyObject *planned, *compiled, *opened;
+    Error error;
+    if (!PyArg_ParseTuple(args, "OOO", &planned, &compiled, &opened) ||
+        !PyCapsule_GetPointer(planned, PLANNED_CAPSULE))
         return NULL;
-    PyCapsule_SetPointer(planned, PyCapsule_GetPointer(compiled, PROGRAM_CAPSULE));
-    PyCapsule_SetContext(planned, PyCapsule_GetContext(compiled));
+    Program *program = PyCapsule_GetPointer(compiled, PROGRAM_CAPSULE);
+    TorchDevice *device = program ? PyCapsule_GetPointer(opened, DEVICE_CAPSULE) : NULL;
+    if (!device)
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool loaded = program_load(program, device->device, &error);
+    PyEval_RestoreThread(thread);
+    if (!loaded)
+        return native_raise(&error, false);
+    PyCapsule_SetPointer(planned, program);
+    PyCapsule_SetContext(planned, device);
     PyCapsule_SetName(planned, PROGRAM_CAPSULE);
     PyCapsule_SetDestructor(planned, free_program);
     PyCapsule_SetName(compiled, NULL);

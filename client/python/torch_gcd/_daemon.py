@@ -74,13 +74,14 @@ class Pending:
 
     def __init__(self, program: object, source: str, device: torch.device, target: str) -> None:
         self._program, self._device, self._request = program, device, (source, target, nvrtc_dir())
+        self._compiled: object = None
         self._error: _native.Error | None = None
         self._thread = threading.Thread(target=self._ask, name="gcd", daemon=True)
         self._thread.start()
 
     def _ask(self) -> None:
         try:
-            _native.compile(None, *self._request)
+            self._compiled, _ = _native.compile(None, *self._request)
         except _native.Error as error:
             self._error = error
 
@@ -94,12 +95,10 @@ class Pending:
         if self._error:
             raise explain(self._error)
         try:
-            loaded, summary = _native.compile(open_device(self._device), *self._request)
+            with _stats.timed("load"):
+                _native.adopt(self._program, self._compiled, open_device(self._device))
         except _native.Error as error:
             raise explain(error) from None
-        _native.adopt(self._program, loaded)
-        _stats.add("request_seconds", summary["request_seconds"])
-        _stats.add("load_seconds", summary["load_seconds"])
 
 
 def _arguments(source: str, device: torch.device) -> tuple[object, str, str, str | None]:

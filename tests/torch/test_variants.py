@@ -1,0 +1,52 @@
+"""A call that needs another variant of its kernels, while the daemon cannot give it."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch_gcd
+from support import programs
+from support.checks import rand
+
+
+@pytest.fixture
+def freeze(monkeypatch, tmp_path):
+    """Gives a function that stops the daemon. A spare one ends by itself."""
+    site = programs.Site(tmp_path, programs.installed_dir() / "bin")
+    site.settings["GCD_IDLE_TIMEOUT"] = "5"
+    for name, value in site.settings.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("GCD_STRICT")
+    frozen = []
+
+    def stop():
+        frozen.append(site.stats()["pid"])
+        os.kill(frozen[0], signal.SIGSTOP)
+
+    yield stop
+    for pid in frozen:
+        os.kill(pid, signal.SIGCONT)
+    site.close()
+
+
+@pytest.mark.full
+def test_backward_turns_to_a_spare_daemon(freeze):
+    x = rand(8).requires_grad_()
+    _, auxiliary = torch.compile(lambda x: (x.sum(), x.sin()), backend="gcd")(x)
+    freeze()
+    auxiliary.sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
+
+
+def test_forward_runs_uncompiled_and_does_not_ask_each_time(freeze, monkeypatch):
+    compiled, x = torch.compile(lambda x: x + 1, backend="gcd"), rand(1025)
+    compiled(x[:-1])
+    freeze()
+    monkeypatch.setenv("GCD_TIMEOUT", "0.1")
+    with pytest.warns(torch_gcd.GcdWarning, match="daemon"):
+        assert torch.equal(compiled(x[1:]), x[1:] + 1)
+    monkeypatch.setenv("GCD_TIMEOUT", "never")
+    monkeypatch.setenv("GCD_STRICT", "1")
+    with pytest.raises(torch_gcd.GcdError, match="daemon"):
+        compiled(x[1:])
