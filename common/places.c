@@ -136,13 +136,6 @@ static bool is_on_network(const char *dir) {
     return false;
 }
 
-/* Whoever can write to a cache can run code in its clients. */
-static bool is_open_to_others(const char *dir) {
-    struct stat status;
-    return stat(dir, &status) == 0 && S_ISDIR(status.st_mode) &&
-           ((status.st_uid != geteuid() && status.st_uid != 0) || (status.st_mode & S_IWOTH));
-}
-
 static bool find_cache_dir(Places *places, const char *chosen, Error *error) {
     char *dir = places->cache_dir;
     Error ignored;
@@ -154,8 +147,6 @@ static bool find_cache_dir(Places *places, const char *chosen, Error *error) {
     else if (is_on_network(dir))
         places->cache_moved = chosen ? "the chosen directory is on a network file system"
                                      : "the home directory is on a network file system";
-    else if (is_open_to_others(dir))
-        places->cache_moved = "another user owns the directory, or anybody may write to it";
     else if (!chosen && (!places_make_dir(dir, &ignored) || access(dir, W_OK) != 0))
         places->cache_moved = "the home directory is not writable";
     else

@@ -135,13 +135,13 @@ static bool queue_copy(Device *device, void *to, const void *from, size_t bytes,
 /* The driver refuses to wait for a context while one of its streams is being captured. */
 static bool copy(Device *device, void *to, const void *from, size_t bytes, Error *error) {
     Gpu *gpu = (Gpu *)device;
-    pthread_mutex_lock(&device->capturing);
+    pthread_mutex_lock(device->capturing);
     bool done =
         check(gpu, gpu->synchronize(), "finish the GPU's work", error) &&
         check(gpu, bytes ? gpu->cuMemcpy((uintptr_t)to, (uintptr_t)from, bytes) : CUDA_SUCCESS,
               "copy", error) &&
         check(gpu, gpu->synchronize(), "finish a copy", error);
-    pthread_mutex_unlock(&device->capturing);
+    pthread_mutex_unlock(device->capturing);
     return done;
 }
 
@@ -231,6 +231,7 @@ Device *device_open_cuda(int ordinal, Error *error) {
     static const DeviceMethods methods = {
         enter,   leave,      close_gpu, load,     unload,        launch,      multiply, allocate,
         release, queue_copy, copy,      identify, begin_capture, end_capture, replay,   forget};
+    static pthread_mutex_t locks[] = {[0 ... 63] = PTHREAD_MUTEX_INITIALIZER};
     Gpu *gpu = calloc(1, sizeof *gpu);
     Blas *blas = blas_new();
     if (!gpu || !blas) {
@@ -238,7 +239,7 @@ Device *device_open_cuda(int ordinal, Error *error) {
     } else if (open_driver(gpu, error) && open_gpu(gpu, ordinal, error)) {
         gpu->base.methods = &methods;
         gpu->blas = blas;
-        pthread_mutex_init(&gpu->base.capturing, NULL);
+        gpu->base.capturing = &locks[(size_t)ordinal % COUNT_OF(locks)];
         if (!gpu->has_graphs || open_side_stream(gpu, error))
             return &gpu->base;
         close_gpu(&gpu->base);

@@ -75,7 +75,7 @@ struct gcd_device {
     const DeviceMethods *methods;
     char target[16];
     void *side_stream;
-    pthread_mutex_t capturing;    /* held by whoever uses the side stream */
+    pthread_mutex_t *capturing;   /* over the side stream; one for all who have opened this GPU */
     atomic_size_t recorded_bytes; /* what all the CUDA graphs on it hold */
 };
 

@@ -15,6 +15,7 @@
 typedef struct {
     Device base;
     EmuGraph *captured; /* its address is the side stream */
+    pthread_mutex_t lock;
 } Emulator;
 
 static bool enter(Device *device, Error *error) {
@@ -146,6 +147,7 @@ Device *device_open_emulator(Error *error) {
         error_set(error, ERROR_MEMORY, "out of memory");
         return NULL;
     }
-    *emulator = (Emulator){{&methods, "emu", &emulator->captured, PTHREAD_MUTEX_INITIALIZER}};
+    *emulator = (Emulator){{&methods, "emu", &emulator->captured, &emulator->lock},
+                           .lock = PTHREAD_MUTEX_INITIALIZER};
     return &emulator->base;
 }

@@ -49,9 +49,9 @@ typedef struct {
 static _Thread_local Machine *starting;
 static Machine *_Atomic spare; /* making the fibers' stacks would take most of a launch's time */
 
-/* swapcontext() makes a system call, which would be most of a reduction's time. AddressSanitizer
+/* swapcontext() makes a system call, which would be most of a reduction's time. The sanitizers
  * can follow nothing else, though. */
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 __attribute__((noinline)) static void enter(Context *to) {
     if (to->quick[1])
         __builtin_longjmp(to->quick, 1);

@@ -19,8 +19,9 @@ typedef struct {
 } Walk;
 
 void walk_step(Walk *w, const Step *step);
-void walk_allocate(Walk *w, uint32_t buffer);
-void walk_free(Walk *w, uint32_t buffer);
+/* These two take a buffer's number. */
+void walk_allocate(Walk *w, uint32_t number);
+void walk_free(Walk *w, uint32_t number);
 
 /* Raises `cause` unless `done`. */
 void walk_require(Walk *w, bool done);

@@ -166,6 +166,7 @@ void cache_close(Cache *cache) {
     uv_mutex_destroy(&cache->writing);
     uv_mutex_destroy(&cache->flushing);
     uv_mutex_destroy(&cache->noting);
+    free(cache->refusal.request);
     free(cache);
 }
 

@@ -17,6 +17,15 @@ typedef struct {
     double when;
 } Use;
 
+/* The latest request that failed for want of an entry. No table has it. */
+typedef struct {
+    uid_t user;
+    double when;
+    Key key;
+    size_t calls;
+    char *request;
+} Refusal;
+
 struct Cache {
     char dir[PATH_MAX], path[PATH_MAX + 16];
     int64_t max_bytes;
@@ -28,6 +37,7 @@ struct Cache {
     uv_mutex_t flushing; /* taken before `writing` */
     uv_mutex_t noting;   /* over the rest */
     Error trouble;       /* why entries are not being stored */
+    Refusal refusal;
     int64_t counts[COUNTER_COUNT];
     Use uses[MAX_USES];
     size_t use_count, uses_taken; /* a flush is writing the first of them */

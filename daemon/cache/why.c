@@ -1,5 +1,6 @@
 /* gcd-stat's `why`: the cause of a miss, and what has not been compiled as it might. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/table.h"
@@ -28,26 +29,68 @@ static const char *request_of(const CacheView *view, const char *key) {
     return database_row(view->db, row) ? database_text(view->db, row, 0) : "";
 }
 
-static const char *last_miss(const CacheView *view, uid_t user) {
+void cache_note_refusal(Cache *cache, uid_t user, const CacheEntry *entry) {
+    Refusal refusal = {user, cache_now(), entry->key, entry->calls, strdup(entry->request)};
+    uv_mutex_lock(&cache->noting);
+    free(cache->refusal.request);
+    cache->refusal = refusal;
+    uv_mutex_unlock(&cache->noting);
+}
+
+typedef struct {
+    const char *key, *request;
+    int64_t calls, stored; /* entries are numbered in the order in which they were stored */
+} Miss;
+
+static Miss miss_of(const CacheView *view, const char *key) {
+    static const char sql[] = "SELECT request, calls, artifacts.rowid FROM graphs JOIN artifacts "
+                              "USING (key) WHERE key = ?";
+    sqlite3_stmt *row = database_query(view->db, sql, "t", key);
+    if (!database_row(view->db, row))
+        return (Miss){0};
+    return (Miss){key, cache_keep_text(view, row, 0), sqlite3_column_int64(row, 1),
+                  sqlite3_column_int64(row, 2)};
+}
+
+typedef struct {
+    Arena *arena;
+    const Refusal *refusal;
+    Miss miss;
+} Copying;
+
+static void copy_refusal(void *context) {
+    Copying *c = context;
+    c->miss = (Miss){arena_format(c->arena, "%s", c->refusal->key.hex),
+                     arena_format(c->arena, "%s", c->refusal->request), (int64_t)c->refusal->calls,
+                     INT64_MAX};
+}
+
+static Miss last_miss(const CacheView *view, uid_t user) {
     static const char sql[] =
-        "SELECT graph FROM requesters WHERE user = ? AND last_missed ORDER BY last_missed DESC";
+        "SELECT graph, last_missed FROM requesters WHERE user = ? AND last_missed "
+        "ORDER BY last_missed DESC";
     sqlite3_stmt *row = database_query(view->db, sql, "i", (int64_t)user);
-    return database_row(view->db, row) ? cache_keep_text(view, row, 0) : NULL;
+    bool found = database_row(view->db, row);
+    double when = found ? sqlite3_column_double(row, 1) : 0;
+    Copying copying = {view->arena, &view->cache->refusal};
+    uv_mutex_lock(&view->cache->noting);
+    if (copying.refusal->request && copying.refusal->user == user && copying.refusal->when > when)
+        arena_try(view->arena, copy_refusal, &copying, &(Error){0});
+    uv_mutex_unlock(&view->cache->noting);
+    return copying.miss.key || !found ? copying.miss : miss_of(view, cache_keep_text(view, row, 0));
 }
 
 /* It looks at the earlier entries that are closest in their number of calls. */
-static const char *nearest(const CacheView *view, const char *key, const char *request) {
+static const char *nearest(const CacheView *view, const Miss *miss) {
     static const char sql[] =
-        "SELECT key FROM graphs g JOIN artifacts a USING (key), "
-        "(SELECT calls AS wanted, artifacts.rowid AS stored FROM graphs JOIN artifacts USING (key) "
-        "WHERE key = ?2) WHERE a.rowid < stored AND " IS_VISIBLE
-        " ORDER BY abs(calls - wanted), last_used DESC LIMIT 200";
+        "SELECT key FROM graphs g JOIN artifacts a USING (key) WHERE a.rowid < ?2 AND " IS_VISIBLE
+        " ORDER BY abs(calls - ?3), last_used DESC LIMIT 200";
     const char *best = NULL;
     size_t fewest = SIZE_MAX;
-    sqlite3_stmt *row = database_query(view->db, sql, "it", view->user, key);
+    sqlite3_stmt *row = database_query(view->db, sql, "iii", view->user, miss->stored, miss->calls);
     while (database_row(view->db, row)) {
         const char *other = cache_keep_text(view, row, 0);
-        size_t differences = difference_count(request, request_of(view, other));
+        size_t differences = difference_count(miss->request, request_of(view, other));
         if (differences < fewest) {
             fewest = differences;
             best = other;
@@ -56,14 +99,13 @@ static const char *nearest(const CacheView *view, const char *key, const char *r
     return best;
 }
 
-static void explain(const CacheView *view, Text *text, const char *key) {
-    const char *loss = loss_of(view, key);
+static void explain(const CacheView *view, Text *text, const Miss *miss) {
+    const char *key = miss->key, *request = miss->request, *loss = loss_of(view, key);
     if (loss) {
         text_add(text, "%.12s missed: it had been cached, and was %s\n", key, loss);
         return;
     }
-    const char *request = arena_format(view->arena, "%s", request_of(view, key));
-    const char *other = nearest(view, key, request);
+    const char *other = nearest(view, miss);
     const char *before = other ? arena_format(view->arena, "%s", request_of(view, other)) : "";
     if (!other) {
         text_add(text, "%.12s missed: it is new, and there is no earlier entry\n", key);
@@ -155,9 +197,9 @@ void cache_explain(const CacheView *view, Text *text, const Key *key, uid_t user
     int64_t counts[COUNTER_COUNT] = {0};
     if (!key)
         cache_read_counts(view->cache, view->db, counts);
-    const char *missed = key ? key->hex : last_miss(view, user);
-    if (missed)
-        explain(view, text, missed);
+    Miss miss = key ? miss_of(view, key->hex) : last_miss(view, user);
+    if (miss.key)
+        explain(view, text, &miss);
     else
         text_put(text, "none of your misses is in the cache\n");
     if (counts[COUNTER_rebuilds])

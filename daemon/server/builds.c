@@ -209,6 +209,7 @@ static void take_from_fleet(void *context, const CacheEntry *found) {
                     (int64_t)(found->compile_seconds * 1e6));
         finish_part(b);
     } else if (b->compile->cache == GCD__COMPILE__CACHE__REQUIRE) {
+        cache_note_refusal(b->server->cache, b->requester->requester.user, &b->entry);
         error_set(&b->error, ERROR_INVALID, "GCD_CACHE is 'require', and graph %.12s is not cached",
                   b->key.hex);
         finish_part(b);

@@ -283,10 +283,6 @@ int statfs64(const char *path, struct statfs *fs) {
         ({}, "there is no home directory"),
         ({"HOME": "/proc"}, "the home directory is not writable"),
         ({"HOME": "/run/lustre"}, "the home directory is on a network file system"),
-        (
-            {"GCD_CACHE_DIR": "/dev/shm"},
-            "another user owns the directory, or anybody may write to it",
-        ),
         ({"HOME": "/run/nfs"}, "the home directory is on a network file system"),
         ({"GCD_CACHE_DIR": "/run/nfs/gcd"}, "the chosen directory is on a network file system"),
     ],

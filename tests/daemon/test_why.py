@@ -62,6 +62,8 @@ def test_off_bypasses_the_cache_and_require_fails_on_a_miss(host):
     assert "miss" in go("off") and host.stats()["entries"] == 0
     assert "miss" in go("on") and "hit" in go("require") and "miss" in go("off")
     assert (host.stats()["kernels_compiled"], host.stats()["kernels_reused"]) == (3, 0)
+    host.run(*host.compiling(graph("f32[32, 8]")), env={"GCD_CACHE": "require"}, status=1)
+    assert "input 0: size 32, was 64" in why(host)
     assert "must be on, off or require" in go("maybe", status=1)
 
 

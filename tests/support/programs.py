@@ -56,6 +56,7 @@ class Site:
         inherited = {name: value for name, value in os.environ.items() if name[:4] != "GCD_"}
         # LeakSanitizer can crash on the thread-local memory of a kernel that has been unloaded.
         common = {"ASAN_OPTIONS": "intercept_tls_get_addr=0", "GCD_STRICT": "1"}
+        common["TSAN_OPTIONS"] = f"suppressions={ROOT}/tests/support/tsan.supp"
         merged = inherited | common | self.settings | more
         return {name: str(value) for name, value in merged.items() if value is not None}
 

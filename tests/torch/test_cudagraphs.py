@@ -276,6 +276,34 @@ def test_another_graphs_output_that_keeps_moving_ends_the_graphs():
     assert len(caught) == counts["cudagraph_skips"] == 1
 
 
+@pytest.mark.parametrize("part", [lambda w, n: w.t(), lambda w, n: w[n % 8]], ids=["all", "row"])
+@torch.no_grad()
+def test_a_view_of_a_parameter_is_no_moving_weight(part):
+    weight, inputs = nn.Parameter(rand(8, 8)), [rand(8) for _ in range(16)]
+    counts, compiled = Counting(), graphed(lambda x, w: x * w, cudagraph_rerecord_limit=0)
+    for n, x in enumerate(inputs):
+        assert torch.equal(compiled(x, part(weight, n)), x * part(weight, n))
+    assert counts["cudagraph_replays"] > 8
+
+
+@torch.no_grad()
+def test_modules_that_share_a_parameter_settle():
+    shared, *own = (nn.Parameter(rand(8)) for _ in range(5))
+    counts, compiled = Counting(), graphed(lambda x, a, b: x * a + b, cudagraph_rerecord_limit=4)
+    for x, weight in zip([rand(8) for _ in range(40)], own * 10, strict=True):
+        torch.testing.assert_close(compiled(x, weight, shared), x * weight + shared)
+    assert counts["cudagraph_replays"] > 24
+
+
+def test_the_limit_holds_where_only_backward_is_recorded():
+    model, kept = nn.Sequential(nn.Identity(), nn.Identity(), nn.Linear(8, 8)).to(DEVICE), []
+    compiled = graphed(lambda x: model(x).tanh(), cudagraphs="auto", cudagraph_rerecord_limit=0)
+    with pytest.warns(GcdWarning, match="static input keeps moving"):
+        for _ in range(4):
+            compiled(rand(4, 8).requires_grad_()).square().sum().backward()
+            assign_data(model, kept)
+
+
 def test_a_small_input_that_keeps_moving_is_copied():
     counts, compiled = Counting(), graphed(lambda x: x.sin(), cudagraph_rerecord_limit=0)
     for x in [rand(9)[n % 2 * 4 :][:5] for n in range(12)]:

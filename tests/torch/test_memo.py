@@ -88,3 +88,8 @@ def test_nodes_that_look_alike(monkeypatch, function, makers, repeats):
 def test_the_suite(monkeypatch, name):
     with suite.miniature(name, DEVICE) as (model, inputs):
         assert_same_text(monkeypatch, model, *inputs, repeats=True)
+
+
+def test_a_negated_parameter_keeps_its_sign():
+    weight, x = torch.nn.Parameter(torch.complex(rand(4), rand(4)).conj().imag, False), rand(4)
+    assert torch.equal(torch.compile(lambda x: x * weight, backend="gcd")(x), x * weight)

@@ -90,6 +90,10 @@ def test_the_cache_can_be_required_even_without_strict(monkeypatch):
     counts = Counting()
     call()
     assert counts["hits"] == 1
+    compiled = torch.compile(lambda x: x * 271.828, backend="gcd")
+    compiled(rand(8))
+    with pytest.raises(torch_gcd.GcdError, match="is not cached"):
+        compiled(rand(9)[1:])
 
 
 def sorted_rows(x):

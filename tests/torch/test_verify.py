@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from support import oracle, suite
 from support.checks import DEVICE, rand, sweep
 from support.layers import ODD_ONE, Stack, last_line_of
-from torch_gcd import GcdError, GcdWarning
+from torch.utils.checkpoint import checkpoint
+from torch_gcd import GcdError, GcdWarning, _conventions
 
 
 @pytest.fixture(autouse=True)
@@ -107,4 +108,25 @@ def test_rounding_that_eager_shares_raises_no_alarm(caplog):
     torch.compile(lambda x: (x - x.mean(1, keepdim=True)).sum(1), backend="gcd")(
         rand(64, 999) + 100
     )
+    assert "agrees with eager" in caplog.text
+
+
+def test_a_gradient_that_is_only_noise_raises_no_alarm(caplog):
+    """The norm takes away whatever the bias adds."""
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+    torch.compile(model.to(DEVICE).double(), backend="gcd")(rand(16, 8).double())
+    assert "agrees with eager" in caplog.text
+
+
+def test_a_checkpoint_around_the_first_call_sees_only_that_call(caplog):
+    """Nor does it see a user's pass, or the probe of PyTorch that a process makes once."""
+
+    def swap(graph):
+        next(iter(graph.find_nodes(op="call_method", target="sin"))).target = "tanh"
+
+    _conventions.clamps_are_strict.cache_clear()
+    compiled = torch.compile(lambda x: x.sin(), backend="gcd", options={"pre_grad_passes": [swap]})
+    x = rand(8).requires_grad_()
+    checkpoint(compiled, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(x.grad, 1 - x.tanh().square())
     assert "agrees with eager" in caplog.text

@@ -112,7 +112,7 @@ static const Port *stage(Lane *lane, const Walk *w, Stretch *s, const Recording 
         stages += s->ports.at[i].stage != NULL;
     for (size_t i = 0; i < s->ports.count; i++) {
         Port *p = &s->ports.at[i];
-        if (!recording_differs(last, w, s, i))
+        if (!recording_differs(last, w, s, i) || recording_can_stage(p, w->buffers[p->buffer].data))
             continue;
         bool may = p->may_be_staged && !p->stage && stages < most &&
                    (p->bytes <= SMALL || (is_last_resort && p->is_result)) &&
@@ -141,11 +141,13 @@ static size_t count_recordings(const Stretch *s) {
 static bool admit(Lane *lane, const Walk *w, Stretch *s) {
     Replayer *r = lane->owner;
     Weights weights = w->host->weights ? w->host->weights(w->host) : (Weights){-1};
-    if (weights.sets)
+    if (weights.sets > r->weight_sets)
         r->weight_sets = weights.sets;
-    if (weights.moved >= 0 && s->recordings)
-        return replayer_charge(lane, w, weights.moved, "a static input keeps moving");
     const Recording *last = w->host->weights ? find(w, s, true) : s->recordings;
+    if (!last && s->recordings && weights.moved >= 0) {
+        stage(lane, w, s, s->recordings, false);
+        return replayer_charge(lane, w, weights.moved, "a static input keeps moving");
+    }
     bool is_expected = count_recordings(s) < EXPECTED_RECORDINGS * r->weight_sets;
     const Port *moved = last ? stage(lane, w, s, last, !is_expected) : NULL;
     if (!moved || is_expected)
@@ -168,15 +170,27 @@ static bool make_room(Lane *lane, const Walk *w, Stretch *s) {
     return true;
 }
 
+/* A library's caches are each thread's own, and a capture is no place to fill them. So a thread
+ * does a stretch plainly before it records it. */
+static bool is_known_here(const Lane *lane, Stretch *s) {
+    uint64_t thread = replayer_thread();
+    bool known = !lane->key.library_settings || thread == lane->first_thread;
+    for (size_t i = 0; i < COUNT_OF(s->threads); i++)
+        known |= s->threads[i] == thread;
+    if (!known)
+        s->threads[s->thread_count++ % COUNT_OF(s->threads)] = thread;
+    return known;
+}
+
 static Recording *record(Lane *lane, const Walk *w, Stretch *s) {
     Replayer *r = lane->owner;
     size_t pool_bytes = lane->ground.pool_bytes;
     Error error;
-    if (!admit(lane, w, s) || !make_room(lane, w, s) ||
-        pthread_mutex_trylock(&w->device->capturing))
+    if (!is_known_here(lane, s) || !admit(lane, w, s) || !make_room(lane, w, s) ||
+        pthread_mutex_trylock(w->device->capturing))
         return NULL;
     Recording *made = recording_make(w, s, &lane->ground, &error);
-    pthread_mutex_unlock(&w->device->capturing);
+    pthread_mutex_unlock(w->device->capturing);
     hold(lane, lane->ground.pool_bytes - pool_bytes);
     if (!made) {
         replayer_note_failure(lane, w, &error);

@@ -15,7 +15,6 @@ enum {
 typedef struct {
     const Plan *plan;
     uint64_t stream, library_settings;
-    uint64_t thread; /* if there are library steps, whose caches are each thread's own */
 } LaneKey;
 
 struct Lane {
@@ -26,6 +25,7 @@ struct Lane {
     /* The rest belongs to the call that has made it busy. A first call is plain, so that libraries
      * make their choices outside a capture. */
     enum { COLD, WARM, PLAIN, RECORDING } state;
+    uint64_t first_thread;
     Arena arena;
     Division division;
     Ground ground;
@@ -54,6 +54,8 @@ struct Replayer {
 void lane_prepare(Lane *lane, const Walk *w, bool is_first);
 void lane_free(Lane *lane);
 
+/* A number that no other thread has or will have. */
+uint64_t replayer_thread(void);
 /* Counts an unexpected recording, once for each call. False if that passes the limit. */
 bool replayer_charge(Lane *lane, const Walk *w, int input, const char *reason);
 void replayer_note_failure(Lane *lane, const Walk *w, const Error *error);

@@ -9,7 +9,7 @@ typedef struct {
     const Ground *ground;
 } Capture;
 
-static bool can_stage(const Port *port, const void *address) {
+bool recording_can_stage(const Port *port, const void *address) {
     return port->stage && (uintptr_t)address % ALIGNMENT == 0;
 }
 
@@ -101,7 +101,7 @@ Recording *recording_make(const Walk *w, const Stretch *s, Ground *ground, Error
             const Port *port = &s->ports.at[i];
             void *own = w->buffers[port->buffer].data;
             buffers[port->buffer].data = made->addresses[i] =
-                can_stage(port, own) ? port->stage : own;
+                recording_can_stage(port, own) ? port->stage : own;
         }
         for (size_t i = 0; i < s->locals.count; i++) {
             const Local *local = &s->locals.at[i];
@@ -128,7 +128,7 @@ void recording_free(Device *device, Recording *recording) {
 bool recording_differs(const Recording *recording, const Walk *w, const Stretch *s, size_t port) {
     const Port *p = &s->ports.at[port];
     const void *baked = recording->addresses[port], *own = w->buffers[p->buffer].data;
-    return baked != own && p->bytes && !(baked == p->stage && can_stage(p, own));
+    return baked != own && p->bytes && !(baked == p->stage && recording_can_stage(p, own));
 }
 
 static void copy_staged(const Recording *recording, Walk *w, const Stretch *s, bool results) {

@@ -22,6 +22,7 @@ typedef struct {
 Recording *recording_make(const Walk *w, const Stretch *s, Ground *ground, Error *error);
 void recording_free(Device *device, Recording *recording);
 
+bool recording_can_stage(const Port *port, const void *address);
 /* Whether the recording cannot serve this call on account of port number `port`. */
 bool recording_differs(const Recording *recording, const Walk *w, const Stretch *s, size_t port);
 /* Does the stretch's work, and frees what it is done with. Fails the walk's arena. */

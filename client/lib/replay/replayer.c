@@ -95,7 +95,7 @@ void replayer_note_failure(Lane *lane, const Walk *w, const Error *error) {
     pthread_mutex_unlock(&r->lock);
 }
 
-static uint64_t this_thread(void) {
+uint64_t replayer_thread(void) {
     static atomic_ullong threads;
     static _Thread_local uint64_t number;
     return number ? number : (number = ++threads);
@@ -148,7 +148,6 @@ Lane *replayer_enter(Walk *w) {
     if (!r || r->mode == REPLAY_NEVER || r->has_given_up ||
         !w->device->methods->identify(w->device, w->stream, &key.stream))
         return NULL;
-    key.thread = key.library_settings ? this_thread() : 0;
     pthread_mutex_lock(&r->lock);
     Lane *lane = find_lane(r, &key, w->fit.symbols);
     if (lane)
@@ -171,6 +170,7 @@ void replayer_leave(Lane *lane, const Walk *w, bool done) {
     Replayer *r = lane->owner;
     if (lane->state == COLD && done) {
         lane->state = WARM;
+        lane->first_thread = replayer_thread();
         lane->ground.scratch_bytes = w->most_scratch;
     }
     pthread_mutex_lock(&r->lock);

@@ -29,8 +29,9 @@ typedef struct {
     size_t launches;
     LIST(Port) ports;
     LIST(Local) locals;
-    LIST(uint32_t) dying;         /* the buffers from outside that it frees */
-    struct Recording *recordings; /* the last one used comes first */
+    LIST(uint32_t) dying;              /* the buffers from outside that it frees */
+    struct Recording *recordings;      /* the last one used comes first */
+    uint64_t threads[8], thread_count; /* the latest that have done it plainly */
 } Stretch;
 
 typedef struct {

@@ -51,9 +51,9 @@ Workspace *native_reserve(Host *host, size_t bytes) {
         PyObject_CallMethod(((PythonHost *)host)->caller, "reserve", "n", (Py_ssize_t)bytes);
     long long address = take_number(object ? PyObject_GetAttrString(object, "address") : NULL);
     PythonWorkspace *made = address > 0 ? malloc(sizeof *made) : NULL;
-    if (made) // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        *made =
-            (PythonWorkspace){{(char *)(uintptr_t)address, free_workspace, enter, leave}, object};
+    char *data = (char *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+    if (made)
+        *made = (PythonWorkspace){{data, free_workspace, enter, leave}, object};
     else
         Py_XDECREF(object);
     PyGILState_Release(state);

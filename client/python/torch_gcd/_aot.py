@@ -174,5 +174,6 @@ def compile_via_aot(
     with _stats.timed("aot"):
         from torch_gcd._private import aot
 
-        tag = None if rules.overrides or compilation.is_watched else _cache_tag(module, device)
+        is_uncached = rules.overrides or compilation.is_watched or _daemon.cache_use() == "off"
+        tag = None if is_uncached else _cache_tag(module, device)
         return aot.compile_parts(module, inputs, compile_part, tag)

@@ -106,9 +106,7 @@ def _compile(
     choice = options.cudagraphs if _is_on("cudagraphs", module) else False
     limit = options.cudagraph_rerecord_limit
     compilation.function = _cudagraphs.Function(device, names, choice, limit)
-    waits = (
-        options.wait or compilation.is_watched or os.environ.get("GCD_CACHE", "") not in ("", "on")
-    )
+    waits = options.wait or compilation.is_watched or _daemon.cache_use() != "on"
     pending = compilation.pending = None if waits else []
     try:
         compiled = _route(module, inputs, device, options)
@@ -120,7 +118,7 @@ def _compile(
         try:
             return compiled(*args)
         except NotRun as error:
-            fall_back(error)
+            fall_back(error, is_fatal=_daemon.cache_use() == "require")
         return module.forward(*args)
 
     return Switch(module.forward, run, pending) if pending else run
@@ -153,5 +151,5 @@ def gcd(
             raise
         except Exception as error:
             compilation.route = f"uncompiled ({error})"
-            fall_back(error, is_fatal=os.environ.get("GCD_CACHE") == "require")
+            fall_back(error, is_fatal=_daemon.cache_use() == "require")
             return module.forward

@@ -41,10 +41,6 @@ class Workspace:
         return torch.cuda.memory_reserved(device) - self._reserved if self._pool else 0
 
 
-def static_flags(inputs: Sequence[Any]) -> bytes:
-    return bytes(isinstance(x, torch.Tensor) and _private.is_static(x) for x in inputs)
-
-
 def library_settings() -> int:
     """What a recording would freeze and Dynamo does not guard. Without cuDNN, convolutions use
     cuBLAS and its workspace, which recordings on several streams could not share."""
@@ -54,21 +50,49 @@ def library_settings() -> int:
     return 1 | (_private.convolutions_use_tf32() << 1) | (cudnn.deterministic << 2)
 
 
-_Weight = tuple["weakref.ref[torch.Tensor]", int]
+class _Weight:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._known, self._address = weakref.ref(_private.base_of(tensor)), tensor.data_ptr()
+
+    def is_current(self, tensor: torch.Tensor) -> bool:
+        return self._known() is _private.base_of(tensor) and self._address == tensor.data_ptr()
+
+    def is_succeeded_by(self, tensor: torch.Tensor) -> bool:
+        """Whether it shows that the call has the same module, or its successor. Modules that stand
+        side by side often share a buffer, and seldom a parameter."""
+        known = self._known()
+        return known is None or (
+            known is _private.base_of(tensor)
+            and (isinstance(known, torch.nn.Parameter) or not self.is_current(tensor))
+        )
 
 
-def _is_current(weight: _Weight, tensor: torch.Tensor) -> bool:
-    return weight[0]() is tensor and weight[1] == tensor.data_ptr()
+class Statics:
+    """The static inputs of one plan, as its first call shows them, and the modules that they have
+    come from."""
 
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.flags = bytes(torch.is_tensor(x) and _private.is_static(x) for x in inputs)
+        self.positions = [position for position, flag in enumerate(self.flags) if flag]
+        self._modules: list[dict[int, _Weight]] = []
+        self._lock = threading.Lock()
 
-def _is_succeeded(weight: _Weight, tensor: torch.Tensor) -> bool:
-    """Whether it shows that the call has the same module, or its successor. Modules that stand side
-    by side often share a buffer, and seldom a parameter."""
-    known = weight[0]()
-    return known is None or (
-        known is tensor
-        and (isinstance(tensor, torch.nn.Parameter) or not _is_current(weight, tensor))
-    )
+    def check(self, inputs: Any) -> tuple[int, int]:
+        """The position of one that has moved or -1, and the number of modules."""
+        fresh = {i: _Weight(inputs[i]) for i in self.positions}
+        with self._lock:
+            changes = [
+                [i for i in fresh if not module[i].is_current(inputs[i])]
+                for module in self._modules
+            ]
+            if not all(changes):
+                return -1, len(self._modules)
+            for module, changed in zip(self._modules, changes, strict=True):
+                if any(module[i].is_succeeded_by(inputs[i]) for i in fresh):
+                    module.update(fresh)
+                    return changed[0], len(self._modules)
+            self._modules.append(fresh)
+            return -1, len(self._modules)
 
 
 class Function:
@@ -82,25 +106,6 @@ class Function:
         except _native.Error as error:
             raise _daemon.explain(error) from None
         self.names = names
-        self._modules: list[dict[int, _Weight]] = []
-        self._lock = threading.Lock()
-
-    def weights(self, tensors: list[torch.Tensor], flags: bytes) -> tuple[int, int]:
-        """The position of a static input that has moved or -1, and the number of modules."""
-        now = {i: tensor for i, tensor in enumerate(tensors) if flags[i]}
-        fresh = {i: (weakref.ref(tensor), tensor.data_ptr()) for i, tensor in now.items()}
-        with self._lock:
-            changes = [
-                [i for i in now if not _is_current(module[i], now[i])] for module in self._modules
-            ]
-            if not all(changes):
-                return -1, len(self._modules)
-            for module, changed in zip(self._modules, changes, strict=True):
-                if any(_is_succeeded(module[i], now[i]) for i in now):
-                    module.update(fresh)
-                    return changed[0], len(self._modules)
-            self._modules.append(fresh)
-            return -1, len(self._modules)
 
     def warn(self, reason: str, name: str | None) -> None:
         message = f"gcd: a function goes on without CUDA graphs: {reason}"

@@ -52,6 +52,10 @@ def known_ops() -> dict[str, str]:
         raise explain(error) from None
 
 
+def cache_use() -> str:
+    return os.environ.get("GCD_CACHE") or "on"
+
+
 def count_departure(reason: str) -> None:
     try:
         _native.count(reason, nvrtc_dir())

@@ -288,7 +288,8 @@ def record(
     with _stats.timed("record"):
         final_grad_mode = _admission.check(module, inputs)
         _daemon.known_ops()
-        _conventions.clamps_are_strict()
+        with _private.outside_saved_tensor_hooks():
+            _conventions.clamps_are_strict()
         held = list(_admission.attributes(module).values())
         try:
             graph = _record(module, [*inputs, *held], device, rules)

@@ -88,14 +88,14 @@ class GcdFunction(torch.autograd.Function):
         given = [g.to_dense().resolve_neg() for g in incoming if g is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        runner, saved = ctx.runner, ctx.saved_tensors
-        if runner.static[True] is None:
-            runner.static[True] = _cudagraphs.static_flags([*ctx.sizes, *saved, *incoming])
+        runner, saved, first = ctx.runner, ctx.saved_tensors, len(ctx.sizes)
+        statics = runner.statics_of(True, ctx.sizes, saved, [None] * len(incoming))
+        caller = _Caller(runner, None, statics, {i: saved[i - first] for i in statics.positions})
         saved, capsules = _private.to_capsules(saved), iter(_private.to_capsules(given))
         # Unless the graph is retained, the plan now has the only references, and frees as it goes.
         ctx.maybe_clear_saved_tensors()
         inputs = [*ctx.sizes, *saved, *(0 if g is None else next(capsules) for g in incoming)]
-        return None, *runner.run_plan(inputs, _Caller(runner, None, []))
+        return None, *runner.run_plan(inputs, caller)
 
 
 class _Caller(NamedTuple):
@@ -103,7 +103,8 @@ class _Caller(NamedTuple):
 
     runner: "Runner"
     frame: Frame | None
-    tensors: list[torch.Tensor]
+    statics: _cudagraphs.Statics
+    inputs: Any  # by position; the static ones at least
 
     def step(self, position: int, capsules: list[Any], sizes: list[int]) -> Any:
         assert self.frame
@@ -113,10 +114,7 @@ class _Caller(NamedTuple):
         return _cudagraphs.Workspace(self.runner.device, size)
 
     def weights(self) -> tuple[int, int]:
-        flags = self.runner.static[False]
-        if not (self.frame and flags) or self.runner.is_backward:
-            return -1, 0
-        return self.runner.function.weights(self.tensors, flags)
+        return self.statics.check(self.inputs)
 
 
 class Runner:
@@ -128,7 +126,7 @@ class Runner:
         """`tracking` is for each leaf of the outputs, and by default as the plan has it.
         AOTAutograd's backward is a graph too."""
         self.function, self.is_backward = _current_function(), is_backward
-        self.static: list[bytes | None] = [None, None]  # by direction, from its first call
+        self._statics: dict[bool, _cudagraphs.Statics] = {}
         with _stats.timed("record"):
             text = _text.write(graph)
         self.source, self.device, self._seeded = text.source, graph.device, text.seeded
@@ -140,7 +138,7 @@ class Runner:
         self._parameters = [i for i, at in enumerate(self._tensors) if given[at] in parameters]
         self._mutated = summary["mutated"]
         self._has_library = bool(summary["library"]) and graph.device.type == "cuda"
-        self._calls_pytorch = bool(summary["library"] or summary["opaque"])
+        self.calls_pytorch = bool(summary["library"] or summary["opaque"])
         self.outputs = summary["outputs"]
         self.differentiable = [
             i for i, (kind, grad, _) in enumerate(self.outputs) if grad and kind == _FRESH
@@ -171,7 +169,7 @@ class Runner:
                 raise NotDirect("mismatch", "eager differs on which outputs require a gradient")
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_program": None, "function": None, "static": [None, None]}
+        return self.__dict__ | {"_program": None, "function": None, "_statics": {}}
 
     def load(self) -> None:
         self.function = _current_function()
@@ -179,20 +177,25 @@ class Runner:
         if {position for position, _ in summary["opaque"]} != set(self.steps):
             raise GcdError("the daemon leaves other calls to PyTorch than the one that was cached")
 
+    def statics_of(self, backward: bool, *inputs: Sequence[Any]) -> _cudagraphs.Statics:
+        if backward not in self._statics:
+            self._statics[backward] = _cudagraphs.Statics([x for part in inputs for x in part])
+        return self._statics[backward]
+
     def _name(self, position: int, caller: _Caller) -> str:
         if not caller.frame or self.is_backward:
-            return "a saved tensor or a gradient"
+            return "one of backward's"
         at = self._tensors[position] if position < len(self._tensors) else len(self.function.names)
         return self.function.names[at] if at < len(self.function.names) else f"input {position}"
 
     def run_plan(self, inputs: list[Any], caller: _Caller) -> list[Any]:
         backward = caller.frame is None
         settings = _cudagraphs.library_settings() if self._has_library else 0
-        static = self.static[backward] or b""
+        static = caller.statics.flags
         call = (self._program, backward, inputs, caller, self.function.replayer, static, settings)
         try:
             # The graph has autocast's casts already.
-            if self._calls_pytorch and _private.is_any_autocast_enabled():
+            if self.calls_pytorch and _private.is_any_autocast_enabled():
                 with _private.without_autocast():
                     made, reason, position = _native.run(*call)
             else:
@@ -209,9 +212,8 @@ class Runner:
 
     def run_forward(self, frame: Frame, tensors: list[torch.Tensor]) -> list[Any]:
         scalars = [scalar.read(frame) for scalar in self._scalars]
-        if self.static[False] is None:
-            self.static[False] = _cudagraphs.static_flags([*tensors, *scalars])
-        made = self.run_plan(_private.to_capsules(tensors) + scalars, _Caller(self, frame, tensors))
+        caller = _Caller(self, frame, self.statics_of(False, tensors, scalars), tensors)
+        made = self.run_plan(_private.to_capsules(tensors) + scalars, caller)
         if self._mutated:
             torch.autograd.graph.increment_version([tensors[i] for i in self._mutated])
         return made

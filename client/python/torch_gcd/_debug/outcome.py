@@ -96,7 +96,7 @@ def _rms(x: torch.Tensor) -> float:
     return float(x.abs().square().mean().sqrt()) if x.numel() else 0.0
 
 
-def _fault(got: Any, eager: Any, exact: Any, noise: float) -> str | None:
+def _fault(got: Any, eager: Any, exact: Any, noise: float, floor: float) -> str | None:
     if not (isinstance(got, torch.Tensor) and isinstance(eager, torch.Tensor)):
         is_same = type(got) is type(eager) and (got == eager or repr(got) == repr(eager))
         return None if is_same else f"is {got!r:.40}, and in eager {eager!r:.40}"
@@ -111,14 +111,18 @@ def _fault(got: Any, eager: Any, exact: Any, noise: float) -> str | None:
     wide = torch.complex128 if got.is_complex() else torch.float64
     got, eager, exact = (x[rounded].to(wide) for x in (got, eager, exact))
     error, scale = _rms(got - exact), _rms(exact)
-    if error <= _TIMES_EAGERS_ERROR * _rms(eager - exact) + noise * scale:
+    if error <= _TIMES_EAGERS_ERROR * _rms(eager - exact) + noise * scale + floor:
         return None
     return f"has a relative error of {error / scale if scale else math.inf:.3g}"
 
 
 def difference(got: Outcome, eager: Outcome, exact: Outcome, noise: float) -> str | None:
     """The first tensor that is further from `exact` than rounding explains, in words."""
+    # A gradient that is zero but for rounding has no size of its own to be held against.
+    sizes = [_rms(g.to_dense().nan_to_num(0, 0, 0)) for g in exact.gradients if g is not None]
+    least = min(noise, _NOISE[torch.float32]) / 100 * max(sizes, default=0)
     for name, tensor in got.tensors.items():
-        if fault := _fault(tensor, eager.tensors[name], exact.tensors[name], noise):
+        floor = least if "gradient" in name else 0
+        if fault := _fault(tensor, eager.tensors[name], exact.tensors[name], noise, floor):
             return f"{name} {fault}"
     return None

@@ -76,13 +76,14 @@ def write(case: Case, graph: Graph) -> str:
         root.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="gcd-verify-", dir=root))
         (folder / "graph.gcd").write_text(case.runner.source)
-        if case.runner.steps:
+        target = ["--target", "emu"] if graph.device.type == "cpu" else []
+        command = ["gcd-run", *target, "--data", f"{folder}/inputs.bin", f"{folder}/graph.gcd"]
+        if not case.runner.steps:
+            _write_data(folder / "inputs.bin", case, graph)
+        # gcd-run would put its own kernels in the library's place, and expects nothing of inputs.
+        if case.runner.calls_pytorch or str(case.fault).startswith("input"):
             torch.save(case, folder / CASE)
             command = ["python", "-m", "torch_gcd.replay", str(folder)]
-        else:
-            _write_data(folder / "inputs.bin", case, graph)
-            target = ["--target", "emu"] if graph.device.type == "cpu" else []
-            command = ["gcd-run", *target, "--data", f"{folder}/inputs.bin", f"{folder}/graph.gcd"]
     except (OSError, RuntimeError, pickle.PicklingError) as error:
         return f"It could not be written out: {error}"
     return f"To see it without the model: {shlex.join(command)}"

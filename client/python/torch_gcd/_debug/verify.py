@@ -63,7 +63,7 @@ class _InFloat64(_eager.Replay):
 
 
 def _undefined(graph: Graph) -> set[Value]:
-    """Memory that nothing has filled, and what attention keeps for its backward."""
+    """Memory that nothing has wholly filled, and what attention keeps for its backward."""
     values: set[Value] = set()
     for call in graph.calls:
         name = str(call.op)
@@ -71,7 +71,7 @@ def _undefined(graph: Graph) -> set[Value]:
             values.update(filter(None, call.results))
         elif "attention" in name and "backward" not in name:
             values.update(filter(None, call.results[1:]))
-        values -= {target.root() for target in call.writes}
+        values -= set(call.writes)
     return values
 
 
@@ -140,7 +140,8 @@ class _Verified(Runner):
 
     def __call__(self, args: Sequence[Any]) -> Any:
         if self._unverified:
-            _verify(self._unverified, args)
+            with _private.outside_saved_tensor_hooks():
+                _verify(self._unverified, args)
             self._unverified = None
         return super().__call__(args)
 

@@ -8,7 +8,7 @@ import math
 import re
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +54,15 @@ def shim_library(device: torch.device) -> str:
 # CUDA graphs
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_static(tensor: torch.Tensor) -> bool:
-    """Whether it is a parameter or a buffer, or has been marked as one that stays, or a view."""
-    base = tensor if tensor._base is None else tensor._base
-    return isinstance(base, torch.nn.Parameter) or hasattr(base, "_dynamo_static_input_type")
+    """Whether it is a parameter, a buffer or marked as one that stays, or a view of all of one."""
+    base = base_of(tensor)
+    is_marked = isinstance(base, torch.nn.Parameter) or hasattr(base, "_dynamo_static_input_type")
+    return is_marked and tensor.numel() >= base.numel()
 
 
 def name_of_input(placeholder: torch.fx.Node) -> str:
@@ -161,7 +166,7 @@ def is_only_a_type(fake: torch.Tensor) -> bool:
 
 
 def _new_fake(
-    mode: FakeTensorMode, like: torch.Tensor, storage: Any, offset: int, sizes: Any, strides: Any
+    mode: FakeTensorMode, like: torch.Tensor, storage: Any, offset: Any, sizes: Any, strides: Any
 ) -> FakeTensor:
     """Many times as quick as any way that goes through a dispatch mode."""
     device = like.fake_device if isinstance(like, FakeTensor) else like.device
@@ -182,7 +187,8 @@ def fake_like(fake: Any, sizes: Any, strides: Any, offset: int, sharer: Any) -> 
 def _is_static_weight(value: torch.Tensor, symbols: Any) -> bool:
     is_plain = type(value) is torch.nn.Parameter and value.layout == torch.strided
     sizes = getattr(symbols, "dynamic_sizes", [None])
-    return is_plain and value.is_floating_point() and all(s is DimDynamic.STATIC for s in sizes)
+    is_plain = is_plain and value.is_floating_point() and not value.is_neg()
+    return is_plain and all(s is DimDynamic.STATIC for s in sizes)
 
 
 def fake_inputs(inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
@@ -231,7 +237,8 @@ def renew_examples(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
         with torch.enable_grad():
             given = list(map(stand_in, fakes))
         try:
-            Examples(module).run(*given)
+            with outside_saved_tensor_hooks():
+                Examples(module).run(*given)
         finally:
             torch.clear_autocast_cache()
 
@@ -284,6 +291,13 @@ def requiring_grad(fakes: Sequence[torch.Tensor]) -> Iterator[None]:
     finally:
         for fake in changed:
             fake.requires_grad = False
+
+
+def outside_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """For gcd's own use of autograd, which the checkpoint around a call must not see."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def is_inside_function() -> bool:
