@@ -7,7 +7,6 @@ enum {
     LEAST_ELEMENTS = 1 << 20, /* with fewer, the launch is most of the time */
     BYTES_IN_FLIGHT = 32,     /* for each thread, to keep memory busy */
     MAX_TURNS = 8,
-    MANY_LOADS = 5, /* a second turn of so many costs more in registers than it gains */
     LONG_ROW = 2048,
 };
 
@@ -17,7 +16,6 @@ typedef struct {
     const Expr *repeated;               /* small tensors are read again for each of these */
     const Expr *divided;                /* some index is the number of such a row */
     int streamed_bytes, repeated_bytes; /* for each element */
-    int loads;
 } Survey;
 
 /* The divisor, if the atom is this operation on the element's number. */
@@ -50,7 +48,6 @@ static Survey survey(const Body *body) {
         if (scalar->kind != SCALAR_LOAD)
             continue;
         int bytes = dtype_info(scalar->dtype)->bytes;
-        found.loads++;
         void **is_seen = table_slot(p->arena, &seen, &scalar->source, sizeof(Node *));
         if (expr_hint(ir_numel(p, scalar->source)) >= expr_hint(body->rows) / 4) {
             found.streamed_bytes += *is_seen ? 0 : bytes;
@@ -128,8 +125,7 @@ void schedule_tile(Schedule *s, const Body *body) {
         s->lanes = 1;
         cut(s, body, found.divided, THREADS, (Tile){count_turns(&found, 1), TURNS_ALONG, THREADS});
     } else if (count_turns(&found, s->lanes) > 1) {
-        Tile tile = {found.loads < MANY_LOADS ? count_turns(&found, s->lanes) : 1, TURNS_ALONG,
-                     FLAT_THREADS};
+        Tile tile = {count_turns(&found, s->lanes), TURNS_ALONG, FLAT_THREADS};
         *s = (Schedule){SCHEDULE_TILE,   s->lanes,     1,
                         FLAT_THREADS,    .tile = tile, .rows = expr_int(s->rows->algebra, 1),
                         .steps = s->rows};
