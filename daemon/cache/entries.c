@@ -21,6 +21,16 @@ static Bytes bytes_of(const char *string) {
 
 /* Storing */
 
+/* A damaged index can take a row without complaint, and then not find it. */
+static void require_findable(Database *db, const CacheEntry *entry) {
+    static const char sql[] =
+        "SELECT (SELECT count(*) FROM artifacts JOIN graphs USING (key) WHERE key = ?1) + "
+        "(SELECT count(*) FROM graph_kernels JOIN kernels ON key = kernel WHERE graph = ?1)";
+    int64_t rows = database_number(db, sql, "t", entry->key.hex);
+    if (!db->error.code && rows != 1 + (int64_t)entry->kernels)
+        error_set(&db->error, ERROR_INVALID, "an entry that it has just taken is missing");
+}
+
 static void write_entry(Database *db, void *context) {
     static const char kernel[] =
         "INSERT INTO kernels VALUES (?1, ?2, ?3, ?4) ON CONFLICT (key) DO UPDATE "
@@ -43,6 +53,7 @@ static void write_entry(Database *db, void *context) {
         database_run(db, "INSERT INTO graph_kernels VALUES (?, ?, ?)", "tit", key, (int64_t)i,
                      its->hex);
     }
+    require_findable(db, entry);
 }
 
 bool cache_store(Cache *cache, const CacheEntry *entry, Error *error) {
