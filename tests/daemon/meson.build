@@ -4,5 +4,6 @@ foreach name : ['malloc', 'calloc', 'realloc', 'pwrite64', 'ftruncate64', 'fdata
 endforeach
 executable('gcdd-faulty', 'faults.c', objects: gcdd.extract_all_objects(recursive: false),
            dependencies: daemon_needs, link_args: wraps)
+executable('replays', 'replays.c', include_directories: '../../client/include', link_with: libgcd)
 # conftest.py builds this itself, also where there is no meson. Here it is only for the linter.
 shared_module('fake_nvrtc', 'fake_nvrtc.c', build_by_default: false)

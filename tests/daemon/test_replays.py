@@ -1,0 +1,32 @@
+"""CUDA graphs for a program in C."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import programs
+
+STEPS = 12
+
+
+@pytest.fixture
+def program(tmp_path):
+    if built := programs.sanitized_dir():
+        return built / "tests/daemon/replays"
+    package, source = programs.installed_dir(), Path(__file__).with_name("replays.c")
+    flags = [f"-I{package}/include", f"-L{package}/lib", f"-Wl,-rpath,{package}/lib", "-lgcd"]
+    subprocess.run(["cc", source, *flags, "-o", tmp_path / "replays"], check=True)
+    return tmp_path / "replays"
+
+
+@pytest.mark.parametrize("ordinal", [-1, pytest.param(0, marks=pytest.mark.gpu)])
+def test_replays_give_the_same_bits_by_default(site, program, ordinal):
+    plain = site.run(program, ordinal, env={"GCD_CUDAGRAPHS": 0, "GCD_LOG": "debug"})
+    assert "recorded" not in site.warnings and len(set(plain.split())) > 2 * STEPS
+    assert site.run(program, ordinal, env={"GCD_LOG": "debug"}) == plain
+    assert 4 <= site.warnings.count("recorded") < STEPS
+
+
+def test_a_bad_setting_is_named(site, program):
+    complaint = site.run(program, -1, env={"GCD_CUDAGRAPHS": "yes"}, status=1)
+    assert "GCD_CUDAGRAPHS must be auto, 0 or 1" in complaint
