@@ -54,6 +54,12 @@ install_torch() {
     python_packages "torch==$TORCH_VERSION" numpy "$@"
 }
 
+# The tests import few of these packages' modules, so each is compiled only when it first is.
+install_torch_for_tests() {
+    unset PYTHONDONTWRITEBYTECODE
+    install_torch --no-compile -r "$ROOT/tests/requirements.txt" "$@"
+}
+
 # Takes a directory under build/ and meson's options. TARGETS may name some of what is there.
 build() {
     local directory=$ROOT/build/$1

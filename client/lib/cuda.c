@@ -231,7 +231,8 @@ Device *device_open_cuda(int ordinal, Error *error) {
     static const DeviceMethods methods = {
         enter,   leave,      close_gpu, load,     unload,        launch,      multiply, allocate,
         release, queue_copy, copy,      identify, begin_capture, end_capture, replay,   forget};
-    static pthread_mutex_t locks[] = {[0 ... 63] = PTHREAD_MUTEX_INITIALIZER};
+    enum { LOCKS = 64 };
+    static pthread_mutex_t locks[LOCKS] = {[0 ... LOCKS - 1] = PTHREAD_MUTEX_INITIALIZER};
     Gpu *gpu = calloc(1, sizeof *gpu);
     Blas *blas = blas_new();
     if (!gpu || !blas) {
@@ -239,7 +240,7 @@ Device *device_open_cuda(int ordinal, Error *error) {
     } else if (open_driver(gpu, error) && open_gpu(gpu, ordinal, error)) {
         gpu->base.methods = &methods;
         gpu->blas = blas;
-        gpu->base.capturing = &locks[(size_t)ordinal % COUNT_OF(locks)];
+        gpu->base.capturing = &locks[(size_t)ordinal % LOCKS];
         if (!gpu->has_graphs || open_side_stream(gpu, error))
             return &gpu->base;
         close_gpu(&gpu->base);

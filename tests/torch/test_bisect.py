@@ -113,6 +113,7 @@ def in_three_graphs(x):
     return x.neg()[1:]
 
 
+@pytest.mark.full
 def test_a_fault_in_cuda_graphs(monkeypatch):
     run_plan = _runner.Runner.run_plan
 

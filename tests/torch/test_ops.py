@@ -13,7 +13,7 @@ def run(name, dtype, **how):
     check(function, *(rand(*shape, dtype=dtype) for shape in shapes), narrowest=narrowest, **how)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(sweep([(name,) for name in CASES], 2)))
 def test_first_dtype(name):
     run(name, CASES[name][0][0])
 
