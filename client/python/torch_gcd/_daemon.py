@@ -19,7 +19,7 @@ if os.environ.get("GCD_LOG", "").lower() in ("info", "debug"):
     log.addHandler(logging.StreamHandler())
 
 _EMULATOR = -1
-OUTCOMES = ("misses", "hits", "joined")
+_OUTCOMES = ("misses", "hits", "joined")
 
 
 class Refused(GcdError):
@@ -117,7 +117,7 @@ def _request(source: str, device: torch.device) -> tuple[object, "_native.Summar
         return _native.compile(*arguments, compilation.skips(source))
     if compilation.pending is not None:
         program, summary = _native.plan(*arguments)
-        if OUTCOMES[summary["source"]] == "misses":
+        if _OUTCOMES[summary["source"]] == "misses":
             compilation.pending.append(Pending(program, source, device, summary["target"]))
             return program, summary
     return _native.compile(*arguments)
@@ -138,7 +138,7 @@ def compile_graph(
         program, summary = _request(source, device)
     except _native.Error as error:
         raise explain(error, graph) from None
-    outcome = OUTCOMES[summary["source"]]
+    outcome = _OUTCOMES[summary["source"]]
     _stats.add(outcome)
     _stats.add("request_seconds", summary["request_seconds"])
     _stats.add("load_seconds", summary["load_seconds"])
