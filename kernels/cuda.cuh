@@ -20,6 +20,10 @@ DEVICE unsigned bits_of_float(float x) {
     return __float_as_uint(x);
 }
 
+DEVICE unsigned upper_halves(unsigned first, unsigned second) {
+    return __byte_perm(first, second, 0x7632);
+}
+
 // The upper half of the pair is the result, so it is already a float.
 DEVICE float round_to_bf16(float x) {
     unsigned pair;

@@ -64,6 +64,10 @@ inline unsigned bits_of_float(float x) {
     return __builtin_bit_cast(unsigned, x);
 }
 
+inline unsigned upper_halves(unsigned first, unsigned second) {
+    return first >> 16 | (second & 0xffff0000u);
+}
+
 inline float round_to_bf16(float x) {
     unsigned bits = bits_of_float(x);
     return float_from_bits((x != x ? 0x7fffffffu : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000u);

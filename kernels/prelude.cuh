@@ -55,6 +55,35 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];
 };
 
+template <class T, int N>
+DEVICE auto unpack(const Pack<T, N> &pack, int lane) {
+    return unpack(pack.at[lane]);
+}
+
+template <class T, int N, class Value>
+DEVICE void put(Pack<T, N> &pack, int lane, Value x) {
+    put(pack.at[lane], x);
+}
+
+// NVRTC would give each bf16 a register of its own, and spend an instruction to move it there.
+template <int N>
+struct alignas(2 * N) Pack<bf16, N> {
+    unsigned pairs[N / 2];
+};
+
+template <int N>
+DEVICE float unpack(const Pack<bf16, N> &pack, int lane) {
+    const unsigned pair = pack.pairs[lane / 2];
+    return float_from_bits(lane % 2 ? pair & 0xffff0000u : pair << 16);
+}
+
+// The lanes must come in order.
+template <int N>
+DEVICE void put(Pack<bf16, N> &pack, int lane, float x) {
+    unsigned &pair = pack.pairs[lane / 2];
+    pair = lane % 2 ? upper_halves(pair, bits_of_float(x)) : bits_of_float(x);
+}
+
 template <int N, class T, class Index>
 DEVICE Pack<T, N> load_pack(const T *tensor, Index first, bool wanted) {
     Pack<T, N> pack = {};

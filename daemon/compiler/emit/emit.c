@@ -89,7 +89,7 @@ static void store(Emitter *e, const Member *member) {
         return;
     }
     if (store_pack_address(e, member)) {
-        line(e, "put(out%zu.at[l], %s);", member_number(e, member), value);
+        line(e, "put(out%zu, l, %s);", member_number(e, member), value);
         return;
     }
     const char *buffer = spell_buffer(e, member->node, true, false);

@@ -208,9 +208,9 @@ static const char *masked(Emitter *e, const Scalar *scalar, const char *value) {
 
 static const char *spell_load(Emitter *e, const Scalar *scalar) {
     if (emitter_pack_address(e, scalar->source, scalar->index, scalar->mask))
-        return FORMAT(e, "unpack(%s_pack.at[l])", spell_name(e, scalar));
+        return FORMAT(e, "unpack(%s_pack, l)", spell_name(e, scalar));
     if (emitter_turns_address(e, scalar))
-        return FORMAT(e, "unpack(%s_square[l].at[c])", spell_name(e, scalar));
+        return FORMAT(e, "unpack(%s_square[l], c)", spell_name(e, scalar));
     const char *buffer = spell_buffer(e, scalar->source, false, false);
     return masked(e, scalar, FORMAT(e, "unpack(%s[%s])", buffer, spell_index(e, scalar->index)));
 }
