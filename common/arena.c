@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #if defined(__SANITIZE_ADDRESS__) || defined(FUZZING)
 enum { BLOCK_BYTES = 0 }; /* a block for each allocation, so that the sanitizer sees its bounds */
@@ -17,7 +18,16 @@ static const size_t ARENA_LIMIT = (size_t)4 << 30;
 
 struct ArenaBlock {
     struct ArenaBlock *previous;
+    bool is_huge;
     alignas(max_align_t) char data[];
+};
+
+/* A large arena goes on in huge pages. Small ones would cost a large compile a fifth of its time.
+ */
+enum {
+    LARGE_ARENA = 16 << 20,
+    HUGE_BLOCK = 4 << 20,
+    HUGE_BYTES = HUGE_BLOCK - sizeof(struct ArenaBlock),
 };
 
 struct ArenaTry {
@@ -54,16 +64,30 @@ void arena_fail(Arena *arena, ErrorCode code, const char *format, ...) {
 void arena_free(Arena *arena) {
     for (struct ArenaBlock *block = arena->blocks, *previous; block; block = previous) {
         previous = block->previous;
-        free(block);
+        if (block->is_huge)
+            munmap(block, HUGE_BLOCK);
+        else
+            free(block);
     }
     *arena = (Arena){0};
+}
+
+static struct ArenaBlock *map_huge_block(void) {
+    struct ArenaBlock *block =
+        mmap(NULL, HUGE_BLOCK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (block == MAP_FAILED)
+        return NULL;
+    madvise(block, HUGE_BLOCK, MADV_HUGEPAGE);
+    block->is_huge = true;
+    return block;
 }
 
 static char *add_block(Arena *arena, size_t bytes) {
     size_t limit = arena->limit ? arena->limit : ARENA_LIMIT;
     if (bytes > limit - arena->reserved)
         arena_fail(arena, ERROR_MEMORY, "the request needs over %zu GiB", limit >> 30);
-    struct ArenaBlock *block = calloc(1, sizeof *block + bytes);
+    struct ArenaBlock *block =
+        bytes == HUGE_BYTES ? map_huge_block() : calloc(1, sizeof *block + bytes);
     if (!block)
         arena_fail(arena, ERROR_MEMORY, "out of memory");
     block->previous = arena->blocks;
@@ -76,13 +100,14 @@ void *arena_alloc(Arena *arena, size_t count, size_t size) {
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes))
         bytes = ARENA_LIMIT + 1;
-    if (bytes >= BLOCK_BYTES / 4 + 1 || !BLOCK_BYTES)
+    size_t shared = arena->reserved < LARGE_ARENA ? BLOCK_BYTES : HUGE_BYTES;
+    if (bytes > shared / 4 || !BLOCK_BYTES)
         return add_block(arena, bytes);
 
     bytes = (bytes + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
     if (!arena->next || bytes > (size_t)(arena->end - arena->next)) {
-        arena->next = add_block(arena, BLOCK_BYTES);
-        arena->end = arena->next + BLOCK_BYTES;
+        arena->next = add_block(arena, shared);
+        arena->end = arena->next + shared;
     }
     arena->next += bytes;
     return arena->next - bytes;
