@@ -15,7 +15,7 @@ import torch
 from support import programs, suite
 from torch_gcd import _daemon, _install, _native
 
-EXCHANGES, CLIENTS, COMPILES, LAYERS = 1000, 256, 2000, 100
+EXCHANGES, CLIENTS, COMPILES, LAYERS, TURNS = 1000, 256, 2000, 100, 7
 
 
 class Recorded(BaseException):
@@ -208,19 +208,22 @@ def network(layers):
     return "\n".join([*lines, f"output %x{layers}"])
 
 
+def peak_megabytes_for(daemon, text):
+    compile_text(text)
+    idle = daemon.idle_megabytes()
+    Path(f"/proc/{daemon.pid}/clear_refs").write_text("5")  # forgets the peak
+    compile_text(under_another_key(text))
+    return daemon.megabytes("VmHWM") - idle
+
+
 def measure_growth(daemon):
-    costs = []
-    for layers in (LAYERS, 10 * LAYERS):
-        compile_text(network(layers))
-        idle = daemon.idle_megabytes()
-        Path(f"/proc/{daemon.pid}/clear_refs").write_text("5")  # forgets the peak
-        seconds = [daemon.cpu_seconds_for(under_another_key(network(layers)))]
-        peak = daemon.megabytes("VmHWM") - idle
-        seconds += [
-            daemon.cpu_seconds_for(under_another_key(network(layers), n)) for n in range(2, 6)
-        ]
-        costs.append((statistics.median(seconds), peak))
-    return {"time_growth": costs[1][0] / costs[0][0], "memory_growth": costs[1][1] / costs[0][1]}
+    """The two sizes are timed in turns, since a machine's speed drifts."""
+    texts, ratios = [network(LAYERS), network(10 * LAYERS)], []
+    lower_peak, higher_peak = (peak_megabytes_for(daemon, text) for text in texts)
+    for turn in range(2, 2 + TURNS):
+        small, large = (daemon.cpu_seconds_for(under_another_key(text, turn)) for text in texts)
+        ratios.append(large / small)
+    return {"time_growth": statistics.median(ratios), "memory_growth": higher_peak / lower_peak}
 
 
 def measure_endurance(daemon, text):
