@@ -79,6 +79,24 @@ def test_a_later_write_reaches_every_alias(function):
     same_as_eager(script, function)
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "spread", [lambda x: x[:3].expand(2, 3), lambda x: x.unfold(0, 3, 1)], ids=["expand", "unfold"]
+)
+def test_a_view_of_an_input_whose_elements_share_memory(spread, dynamic):
+    x = spread(rand(4)).requires_grad_()
+    row, _ = torch.compile(lambda x: (x[0], x * 2), backend="gcd", dynamic=dynamic)(x)
+    row.sum().backward()
+    assert x.grad.tolist() == [[1, 1, 1], [0, 0, 0]]
+
+
+def test_an_expanded_output_rounds_its_gradient_once():
+    x = leaf(1, 1, dtype=torch.bfloat16)
+    for incoming in ([[256, 1], [-256, 1]], [[256, -256], [1, 1]]):
+        y = direct(lambda x: x.expand(2, 2))(x)
+        assert torch.autograd.grad(y, x, tensor(incoming, x.dtype))[0].item() == 2
+
+
 def test_writes_to_inputs():
     def function(hidden, plain, counter, w):
         y = (counter * 1) * w

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -58,6 +59,22 @@ def _refuse_overlapping_write(call: Call) -> None:
         dims = zip(target.sizes, target.strides, strict=True)
         if any(_is(stride, 0) and not _is(size, 0, 1) for size, stride in dims):
             raise GcdError(f"{call.op} writes to a tensor whose elements share memory")
+
+
+def _may_overlap_itself(value: Value) -> bool:
+    dims = [(n, step) for n, step in zip(value.sizes, value.strides, strict=True) if not _is(n, 1)]
+    return any(_is(step, 0) for _, step in dims) or not all(
+        _private.is_proven(n * a <= b) or _private.is_proven(m * b <= a)
+        for (n, a), (m, b) in combinations(dims, 2)
+    )
+
+
+def _refuse_ambiguous_views(graph: Graph) -> None:
+    """An output's view is made again from its strides. If its base's elements share memory, those
+    do not say which of them the gradient is for."""
+    for value in values_in(graph.outputs):
+        if value.base and value.history.tracked and _may_overlap_itself(value.root()):
+            raise NotDirect("aliasing", "an output views a tensor whose elements may share memory")
 
 
 def _is_differentiable(fake: Any) -> bool:
@@ -323,6 +340,7 @@ def _make_runner(module: torch.fx.GraphModule, graph: Graph) -> Callable[[list[A
         lambda n: compilation.site(graph.calls[calls[n]].node, graph.calls[calls[n]].op),
     )
     if allowed == len(calls):
+        _refuse_ambiguous_views(graph)
         outputs = map(_admission.example, leaves(module.graph.output_node().args[0]))
         return runner_type()(graph, [Tracking.of(output) for output in outputs])
     if not allowed:

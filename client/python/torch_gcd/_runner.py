@@ -59,7 +59,12 @@ def _unpack(made: list[Any]) -> list[Any]:
 
 def _view(base: torch.Tensor, alias: tuple[Any, ...]) -> torch.Tensor:
     *_, sizes, strides, offset = alias
-    return base.as_strided(sizes, strides, base.storage_offset() + offset)
+    offset += base.storage_offset()
+    if 0 in strides and base.requires_grad:
+        # The gradient of as_strided() would round after each dimension that it sums.
+        distinct = [n if stride else min(n, 1) for n, stride in zip(sizes, strides, strict=True)]
+        return base.as_strided(distinct, strides, offset).expand(sizes)
+    return base.as_strided(sizes, strides, offset)
 
 
 class GcdFunction(torch.autograd.Function):
@@ -204,7 +209,7 @@ class Runner:
             message, code, _, began = error.args
             if code == _native.ERROR_MEMORY:
                 raise torch.OutOfMemoryError(f"gcd: {message}") from None
-            raise (GcdError if backward or began else NotRun)(message) from None
+            raise (GcdError if backward or began else NotRun)(message) from error
         made = _unpack(made)
         if reason:
             self.function.warn(reason, self._name(position, caller) if position >= 0 else None)

@@ -21,7 +21,7 @@ from torch._guards import CompileContext, TracingContext, detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import DimDynamic, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
@@ -322,6 +322,11 @@ def expression_of(value: Any) -> sympy.Expr:
 def is_data_dependent(expression: sympy.Expr) -> bool:
     kinds = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT, SymT.FLOAT)
     return any(symbol_is_type(symbol, kinds) for symbol in expression.free_symbols)
+
+
+def is_proven(condition: bool | torch.SymBool) -> bool:
+    """It adds no guard."""
+    return statically_known_true(condition)
 
 
 def bounds_of(value: torch.SymInt, part: sympy.Expr) -> tuple[int | None, int | None]:
