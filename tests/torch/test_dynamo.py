@@ -43,6 +43,10 @@ def disabled(x):
     return x + x.sum().item()
 
 
+def around_a_disabled_call(x):
+    return disabled(x.sin()).cos()
+
+
 def data_dependent_sizes(x):
     kept = x[x > 0]
     return kept.sum() / kept.shape[0], (x > 1).nonzero() * 2
@@ -53,20 +57,21 @@ FEATURES = [
     inference_region_by_argument,
     forward_mode,
     builds_a_module,
+    around_a_disabled_call,
     data_dependent_sizes,
     pytest.param(lambda x: torch.func.jvp(torch.tanh, (x,), (x + 1,)), id="jvp"),
     pytest.param(
         lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x), id="vmap_grad"
     ),
     pytest.param(lambda x: allowed(x * 2) + 1, id="allow_in_graph"),
-    pytest.param(lambda x: disabled(x.sin()).cos(), id="disable"),
     pytest.param(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), id="cond"),
 ]
 
 
 @pytest.mark.parametrize("function", FEATURES)
 def test_feature(function):
-    counts, compiled = Counting(), torch.compile(function, backend="gcd")
+    counts, is_whole = Counting(), function is not around_a_disabled_call
+    compiled = torch.compile(function, backend="gcd", fullgraph=is_whole)
     for sign in (1, -1):
         compare(compiled, function, rand(4, 8) + sign)
     assert counts["direct"] + counts["via_aot"] >= 1
@@ -176,6 +181,18 @@ def test_an_error_names_op_module_line_and_reason():
         torch.compile(Nested().to(DEVICE), backend="gcd", options=options)(rand(4, 8))
     error = caught.value.inner_exception
     assert isinstance(error, torch_gcd.GcdError) and "aten.gelu" in str(error.__cause__)
+
+
+def test_the_daemons_refusal_is_the_first_cause():
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 8, sparse=True)).to(DEVICE)
+    compiled = torch.compile(lambda i: model(i), backend="gcd", options={"route": "direct"})
+    wanted = r"aten\.embedding.*its gradient is sparse.*\(0, .*test_dynamo\.py:\d+\)"
+    with pytest.raises(Exception, match=wanted) as caught:
+        compiled(tensor([1, 2]))
+    error = caught.value.inner_exception
+    while error.__cause__:
+        error = error.__cause__
+    assert isinstance(error, torch_gcd._native.Error) and "its gradient is sparse" in str(error)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -137,7 +137,7 @@ def compile_graph(
     try:
         program, summary = _request(source, device)
     except _native.Error as error:
-        raise explain(error, graph) from None
+        raise explain(error, graph) from error
     outcome = _OUTCOMES[summary["source"]]
     _stats.add(outcome)
     _stats.add("request_seconds", summary["request_seconds"])
