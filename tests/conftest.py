@@ -3,6 +3,8 @@ from collections import Counter
 
 import pytest
 
+LEAST_COMPILED_ENTRIES = 300
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run whole sweeps, not seeded slices")
@@ -29,13 +31,27 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
 
 
-def pytest_terminal_summary(terminalreporter, config):
+def _count_entries(config):
     """An entry of the op database counts by its worst dtype."""
     outcomes = {}
-    for report in terminalreporter.stats.get("passed", []):
+    for report in config.pluginmanager.get_plugin("terminalreporter").stats.get("passed", []):
         for name, outcome in (value for key, value in report.user_properties if key == "opinfo"):
             outcomes[name] = max(outcomes.get(name, ""), outcome)
+    return Counter(outcomes.values())
+
+
+def pytest_sessionfinish(session):
+    config = session.config
+    is_whole = config.getoption("--opinfo") and not config.getoption("-k")
+    if is_whole and not hasattr(config, "workerinput"):
+        counts = _count_entries(config)
+        if counts and counts["compiled"] < LEAST_COMPILED_ENTRIES:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
     if config.getoption("--opinfo"):
         terminalreporter.write_line(
-            f"entries of the op database: {dict(Counter(outcomes.values()))}"
+            f"entries of the op database: {dict(_count_entries(config))}; "
+            f"at least {LEAST_COMPILED_ENTRIES} of all must be compiled"
         )

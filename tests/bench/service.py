@@ -15,7 +15,7 @@ import torch
 from support import programs, suite
 from torch_gcd import _daemon, _install, _native
 
-EXCHANGES, CLIENTS, COMPILES, LAYERS, TURNS = 1000, 256, 2000, 100, 7
+EXCHANGES, CLIENTS, COMPILES, LAYERS, TURNS = 5000, 256, 2000, 100, 7
 
 
 class Recorded(BaseException):

@@ -13,9 +13,10 @@ def _programs():
 
 
 @pytest.fixture
-def site(tmp_path):
-    """An empty cache, and no daemon yet."""
-    site = programs.Site(tmp_path, _programs())
+def site(tmp_path, request):
+    """An empty cache, and no daemon yet. CUDA's driver does not start under ASan."""
+    on_gpu = request.node.get_closest_marker("gpu")
+    site = programs.Site(tmp_path, programs.installed_dir() / "bin" if on_gpu else _programs())
     yield site
     site.close()
 

@@ -256,6 +256,6 @@ def test_unit(name):
 
 
 @pytest.mark.gpu
-def test_gpu_and_emulator_agree(shared):
-    on_gpu = shared.run("gcd-run", "-", text=TOUR)
-    assert numbers_in(on_gpu) == pytest.approx(numbers_in(shared.emulate(TOUR)), rel=1e-2)
+def test_gpu_and_emulator_agree(site):
+    on_gpu = site.run("gcd-run", "-", text=TOUR)
+    assert numbers_in(on_gpu) == pytest.approx(numbers_in(site.emulate(TOUR)), rel=1e-2)

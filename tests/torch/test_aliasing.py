@@ -157,6 +157,37 @@ def test_write_through_a_view_without_a_rule():
     assert counts["via_aot"] == 1
 
 
+def test_write_through_a_view_as_another_dtype():
+    def function(x):
+        y = x + 1
+        y.view(torch.int32).bitwise_and_(0x7FFF0000)
+        x.view(torch.int32).bitwise_xor_(1 << 22)
+        return y * x
+
+    ours = rand(6, 6)
+    eagers = ours.clone()
+    assert torch.equal(torch.compile(function, backend="gcd")(ours), function(eagers))
+    assert torch.equal(ours, eagers)
+
+
+def test_one_tensor_passed_twice_and_mutated():
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    compiled, x = torch.compile(function, backend="gcd"), torch.ones(8, device=DEVICE)
+    assert compiled(x, x).tolist() == [4] * 8 and x.tolist() == [2] * 8
+    compare(compiled, function, rand(8), rand(8))
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"), [(lambda x, y: x.add_(y), 1), (copy_own_flip, 2), (shift_rows, 2)]
+)
+def test_no_kernel_writes_what_its_other_threads_read(function, kernels, graphs):
+    check(function, rand(12, 12), rand(12, 12))
+    assert graphs[0][1]["kernels"] == kernels
+
+
 def test_numbers_are_assigned_with_no_opaque_step():
     """On a GPU, PyTorch passes each in a CPU tensor."""
 

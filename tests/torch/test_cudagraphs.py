@@ -86,6 +86,14 @@ def test_the_choice_causes_no_recompile(arguments, replays):
     assert (counts["hits"], counts["misses"]) == (1, 0)
 
 
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_one_launch_is_replayed_only_if_that_is_forced(mode):
+    counts, compiled, x = Counting(), torch.compile(torch.sin, backend="gcd", mode=mode), rand(8)
+    for _ in range(5):
+        torch.testing.assert_close(compiled(x), x.sin())
+    assert (counts["cudagraph_replays"] > 0) == bool(mode)
+
+
 @pytest.mark.parametrize("setting", ["0", "1"])
 def test_the_environment_sets_the_default(setting, monkeypatch):
     monkeypatch.setenv("GCD_CUDAGRAPHS", setting)
@@ -174,6 +182,18 @@ def test_training_is_as_in_eager(step, route):
     assert counts["cudagraph_replays"] > 0
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_backward_is_replayed_too(route):
+    model, replays = mlp(), 0
+    compiled = graphed(model, route=route)
+    for _ in range(12):
+        model.zero_grad()
+        loss, counts = compiled(batch()).square().sum(), Counting()
+        loss.backward()
+        replays += counts["cudagraph_replays"]
+    assert replays > 0
+
+
 @pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.WORKLOADS], 8)))
 def test_calls_one_to_five_give_the_same_bits(name):
     counts, runs = Counting(), []
@@ -236,6 +256,23 @@ def test_a_parameter_that_keeps_moving_ends_the_graphs(move, limit, route):
         assert (before["cudagraph_replays"] > 0) == (turn <= limit)
         move(model, kept)
     assert counts["cudagraph_skips"] == 1
+
+
+@pytest.mark.parametrize("is_marked", [False, True], ids=["buffer", "marked"])
+def test_other_static_inputs_are_never_copied(is_marked):
+    holder, x, kept = nn.Module(), rand(8), []
+    compiled = graphed(lambda x: x * holder.scale, cudagraph_rerecord_limit=0)
+    with pytest.warns(GcdWarning, match=r"static input keeps moving \(.*scale"):
+        for _ in range(2):
+            kept.append(rand(8))
+            if is_marked:
+                holder.scale = kept[-1]
+                torch._dynamo.mark_static_address(holder.scale, guard=False)
+            else:
+                holder.register_buffer("scale", kept[-1])
+            for _ in range(4):
+                torch.testing.assert_close(compiled(x), x * holder.scale)
+            kept[-1] = kept[-1].data
 
 
 @torch.no_grad()
@@ -418,8 +455,31 @@ def test_a_thousand_shapes_leave_memory_flat(workspaces):
         for _ in range(2):
             torch.testing.assert_close(compiled(x[:rows]), x[:rows].sin())
         if rows == 100:
-            early = dict(workspaces)
+            early, later = dict(workspaces), Counting()
     assert early and workspaces == early
+    assert later["cudagraph_records"] == 0
+
+
+@torch.no_grad()
+def test_recordings_are_capped_in_number():
+    weights, x = [nn.Parameter(rand(8)) for _ in range(1100)], rand(8)
+    counts, compiled = Counting(), graphed(lambda x, w: x * w, cudagraph_rerecord_limit=0)
+    with pytest.warns(GcdWarning, match="too many sets of addresses"):
+        for weight in weights:
+            assert torch.equal(compiled(x, weight), x * weight)
+    assert counts["cudagraph_records"] == 1024
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_recordings_are_capped_in_bytes(workspaces):
+    compiled = graphed(lambda x: (x @ x.T).sum(0), dynamic=True)
+    for rows in range(4096, 4104):  # each has a temporary of 64 MiB
+        x = rand(rows, 8)
+        for _ in range(3):
+            torch.testing.assert_close(compiled(x), x.sum(0) @ x.T, rtol=1e-3, atol=1e-2)
+    first, *later = (size for size in workspaces.values() if size > 2**25)
+    assert 2**26 <= first <= sum(later) <= 2**28
 
 
 @pytest.mark.parametrize("count", [3, pytest.param(100, marks=pytest.mark.full)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import oracle, suite
+from support import oracle, programs, suite
 from support.checks import DEVICE, Counting, compare, leaf, rand
 from support.gradients import compare_gradients
 
@@ -13,15 +13,35 @@ def assert_direct(counts, graphs):
     assert (counts["direct"], counts["via_aot"], counts["opaque_steps"]) == (graphs, 0, 0)
 
 
+def attend(x, w):
+    heads = F.layer_norm(x @ w, (16,)).view(2, -1, 2, 8).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    return (mixed @ heads.mT / x.shape[1] ** 0.5).softmax(-1).square().mean()
+
+
+@pytest.fixture
+def own_daemon(monkeypatch, tmp_path):
+    site = programs.Site(tmp_path, programs.installed_dir() / "bin")
+    for name, value in site.settings.items():
+        monkeypatch.setenv(name, value)
+    yield site
+    site.close()
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_twenty_lengths_cost_at_most_four_variants(trains, own_daemon):
+    compiled = torch.compile(attend, backend="gcd", dynamic=True)
+    check = compare_gradients if trains else compare
+    for length in [*range(3, 19), 32, 64, 100, 129]:
+        with torch.set_grad_enabled(trains):
+            check(compiled, attend, leaf(2, length, 16), leaf(16, 16))
+    assert 1 <= own_daemon.stats()["requests"] <= 4
+
+
 @pytest.mark.parametrize("how", ["dynamic", "marked", "automatic"])
 def test_twenty_lengths_in_training(how):
-    def function(x, w):
-        heads = F.layer_norm(x @ w, (16,)).view(2, -1, 2, 8).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
-        return (mixed @ heads.mT / x.shape[1] ** 0.5).softmax(-1).square().mean()
-
     counts = Counting()
-    compiled = torch.compile(function, backend="gcd", dynamic=True if how == "dynamic" else None)
+    compiled = torch.compile(attend, backend="gcd", dynamic=True if how == "dynamic" else None)
 
     def marked(x, w):
         if how == "marked":
@@ -29,7 +49,7 @@ def test_twenty_lengths_in_training(how):
         return compiled(x, w)
 
     for length in range(3, 43, 2):
-        compare_gradients(marked, function, leaf(2, length, 16), leaf(16, 16))
+        compare_gradients(marked, attend, leaf(2, length, 16), leaf(16, 16))
     assert_direct(counts, 2 if how == "automatic" else 1)
 
 

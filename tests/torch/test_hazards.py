@@ -1,5 +1,8 @@
 """Ways in which other compilers and their caches have given wrong answers."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +48,10 @@ EXACT = {
     "signed_zeros": (
         lambda x: [torch.copysign(torch.ones_like(x), y) for y in (x + 0, x * 1, -x, 0 - x, x - 0)],
         ([0.0, -0.0], None),
+    ),
+    "sign_bits": (
+        lambda x: (x.signbit(), (-x).signbit(), torch.minimum(x, x.flip(0))),
+        ([0.0, -0.0, -1.0, 2.0, 0.0, -0.0], None),
     ),
     "sum_into_one_row": (
         lambda x: x[:1].scatter_add(0, torch.zeros_like(x, dtype=torch.int64), x) * 2,
@@ -116,6 +123,29 @@ def test_rows_written_by_index_and_then_flipped():
 def test_an_index_out_of_bounds_is_an_error(function):
     with pytest.raises(RuntimeError, match="out of bounds"):
         torch.compile(function, backend="gcd")(rand(4, 8), tensor([4]))
+
+
+PAST_THE_TABLE = """
+import torch
+lookup = torch.compile(torch.nn.functional.embedding, backend="gcd")
+lookup(torch.tensor([1, 4], device="cuda"), torch.ones(4, 8, device="cuda")).cpu()
+"""
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_bounds_is_a_device_side_assertion():
+    ended = subprocess.run([sys.executable, "-c", PAST_THE_TABLE], capture_output=True, text=True)
+    assert ended.returncode and "device-side assert" in ended.stderr
+    assert "a gcd kernel" in ended.stderr and "index out of bounds" in ended.stderr
+
+
+def test_constant_integer_corners_do_not_trap():
+    def function(x):
+        smallest, zero = torch.full_like(x, -(2**31)), torch.zeros_like(x)
+        return smallest // (zero - 1), smallest % (zero - 1), smallest // zero, smallest % zero
+
+    got = torch.compile(function, backend="gcd")(tensor([0], torch.int32))
+    assert [x.item() for x in got] == [-(2**31), 0, 0, 0]
 
 
 def test_many_intermediates_that_all_use_each_other():

@@ -1,10 +1,19 @@
 """Every lowering rule against eager. None of these may need an opaque step."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.cases import CASES, narrowest_of
-from support.checks import DEVICE, check, rand, sweep, tensor
+from support.checks import DEVICE, check, copies, rand, sweep, tensor
+from torch._subclasses import FakeTensorMode
+
+DEGENERATE = {
+    "no_rows": lambda shape: (0, *shape[1:]),
+    "no_columns": lambda shape: (*shape[:-1], 0),
+    "scalar": lambda shape: (),
+}
 
 
 def run(name, dtype, **how):
@@ -41,6 +50,18 @@ def test_empty_and_scalar_tensors(shape):
         return x.exp() + 1, x.sum(), x.softmax(-1), x.cumsum(0), torch.stack([x, x]), x.mean()
 
     check(function, rand(*shape))
+
+
+@pytest.mark.parametrize(("name", "kind"), list(sweep(product(CASES, DEGENERATE), 30)))
+def test_every_case_on_empty_and_scalar_tensors(name, kind):
+    (dtype, *_), function, *shapes = CASES[name]
+    args = [rand(*DEGENERATE[kind](shape), dtype=dtype) for shape in shapes]
+    try:
+        function(*copies(args))
+        function(*map(FakeTensorMode(allow_non_fake_inputs=True).from_tensor, args))
+    except (AssertionError, IndexError, RuntimeError, ValueError, ZeroDivisionError):
+        pytest.skip("eager or its tracing rejects these shapes")
+    check(function, *args, route="auto", opaque=None, narrowest=narrowest_of(name, dtype))
 
 
 def test_special_values():

@@ -1,17 +1,34 @@
 """Seeded programs of views, writes and reductions. One that fails is first cut down."""
 
+import math
 import random
+from itertools import zip_longest
 
 import pytest
 import torch
 from support.checks import check, copies, rand, sweep
 from support.gradients import check_gradients, differentiate
 
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+SHAPES = {
+    "integers": [(4, 6, 8), (12, 24), (16, 3, 12)],
+    "training": [(4, 6, 8), (12, 24), (16, 3, 12)],
+    "mixed": [(5, 7, 9), (13, 24), (6, 1, 35)],
+    "large": [(12, 129, 680), (1031, 1032), (2048, 512)],  # where a GPU's races show
+}
+MOST_ELEMENTS = 2**23
 
-def random_step(rng, values, trains):
+
+def is_affordable(x, y):
+    pairs = zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1)
+    return math.prod(map(max, pairs)) <= MOST_ELEMENTS
+
+
+def random_step(rng, values, kind):
     """A line of Python over the values so far."""
     a, b = (rng.randrange(len(values)) for _ in range(2))
     x = values[a]
+    b = b if is_affordable(x, values[b]) else a
     d, e = (rng.randrange(max(x.dim(), 1)) for _ in range(2))
     start, step = rng.randrange(3), rng.randrange(1, 3)
     forms = [
@@ -31,7 +48,7 @@ def random_step(rng, values, trains):
         f"v[{a}].add_(v[{b}].clone())",
         f"v[{a}].copy_(v[{a}].flip({d}) % 7)",
     ]
-    if trains:
+    if kind == "training":
         forms += [
             f"v[{a}].detach()",
             f"v[{a}].sin() * v[{b}].mean()",
@@ -41,16 +58,22 @@ def random_step(rng, values, trains):
             f"v[{a}].roll({start}, {d})",
             f"v[{a}].zero_()",
         ]
+    elif kind != "integers":
+        forms += [
+            f"v[{a}].to({rng.choice(INTEGERS)})",
+            f"v[{a}] > v[{b}]",
+            f"torch.where(v[{a}] > 1, v[{b}], v[{a}])",
+            f"((v[{a}] % 5).to(torch.{rng.choice(['bfloat16', 'half'])}) * 1.5 + v[{b}] % 3).int()",
+        ]
     return rng.choice(forms)
 
 
-def make_inputs(rng, trains):
+def make_inputs(rng, kind):
     """Integers make every comparison exact."""
-    shape, dtype = (
-        rng.choice([(4, 6, 8), (12, 24), (16, 3, 12)]),
-        torch.float64 if trains else torch.int64,
-    )
-    a, b = rand(*shape, dtype=dtype), rand(*shape[::-1], dtype=dtype)
+    shape, trains = rng.choice(SHAPES[kind]), kind == "training"
+    dtypes = {"integers": [torch.int64] * 2, "training": [torch.float64] * 2}
+    first, second = dtypes.get(kind) or rng.sample(INTEGERS, 2)
+    a, b = rand(*shape, dtype=first), rand(*shape[::-1], dtype=second)
     return [x.requires_grad_(trains) for x in (a, b.permute(*reversed(range(len(shape)))))]
 
 
@@ -99,15 +122,25 @@ def shrink(lines, fails):
     return lines
 
 
+def seeds(kind, first, end):
+    return sweep([(seed, kind) for seed in range(first, end)], 30)
+
+
 @pytest.mark.parametrize(
-    ("seed", "trains"), list(sweep([(seed, seed >= 240) for seed in range(400)], 30))
+    ("seed", "kind"),
+    [
+        *seeds("integers", 0, 240),
+        *seeds("training", 240, 400),
+        *seeds("mixed", 400, 480),
+        *(pytest.param(seed, "large", marks=pytest.mark.gpu) for seed in range(480, 512)),
+    ],
 )
-def test_random_program(seed, trains):
-    rng, dynamic = random.Random(seed), seed % 4 == 3
-    inputs, lines = make_inputs(rng, trains), []
+def test_random_program(seed, kind, graphs):
+    rng, dynamic, trains = random.Random(seed), seed % 4 == 3, kind == "training"
+    inputs, lines = make_inputs(rng, kind), []
     values = [x.detach().clone() for x in inputs]
     while len(lines) < 14:
-        line = random_step(rng, values, trains)
+        line = random_step(rng, values, kind)
         if eager_takes(source_of([*lines, line], range(len(lines) + 3), trains), inputs, trains):
             values.append(eval(line, {"torch": torch, "v": values}))
             lines.append(line)
@@ -119,3 +152,5 @@ def test_random_program(seed, trains):
 
     if error := failure_of(source_of(lines, results, trains), inputs, trains, dynamic):
         raise AssertionError(source_of(shrink(lines, fails), results, trains)) from error
+    if kind == "large":
+        graphs.clear()  # the emulator would take minutes over each under the sanitizers
