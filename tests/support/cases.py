@@ -26,6 +26,16 @@ def indices(size, *shape):
 
 M, CUBE, IMAGE = (6, 24), (3, 5, 16), (2, 4, 11, 12)
 
+# The cases that use indices() on their arguments.
+INDEXED = [
+    "lookups",
+    "advanced_indexing",
+    "losses",
+    "padded_embedding",
+    "scatters",
+    "scattered_sums",
+]
+
 # A name: the dtypes, the function, and its arguments' shapes.
 CASES = {
     "exponentials": (ALL, each("exp exp2 expm1 sinh cosh tanh sigmoid erf erfc asinh"), M),

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cases import CASES, narrowest_of
+from support.cases import CASES, INDEXED, narrowest_of
 from support.checks import DEVICE, check, copies, rand, sweep, tensor
 from torch._subclasses import FakeTensorMode
 
@@ -54,6 +54,8 @@ def test_empty_and_scalar_tensors(shape):
 
 @pytest.mark.parametrize(("name", "kind"), list(sweep(product(CASES, DEGENERATE), 30)))
 def test_every_case_on_empty_and_scalar_tensors(name, kind):
+    if DEVICE.type == "cuda" and name in INDEXED:
+        pytest.skip("eager's device-side assertion would end the process")
     (dtype, *_), function, *shapes = CASES[name]
     args = [rand(*DEGENERATE[kind](shape), dtype=dtype) for shape in shapes]
     try:
