@@ -41,6 +41,16 @@ def daemon(tmp_path_factory):
     site.close()
 
 
+@pytest.fixture
+def own_daemon(monkeypatch, tmp_path):
+    """An empty cache, and a daemon that no other test uses."""
+    site = programs.Site(tmp_path, programs.installed_dir() / "bin")
+    for name, value in site.settings.items():
+        monkeypatch.setenv(name, value)
+    yield site
+    site.close()
+
+
 @pytest.fixture(scope="session")
 def planted_site(tmp_path_factory):
     if not (program := os.environ.get("GCD_TEST_PLANTED")):

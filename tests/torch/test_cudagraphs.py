@@ -272,7 +272,7 @@ def test_other_static_inputs_are_never_copied(is_marked):
                 holder.register_buffer("scale", kept[-1])
             for _ in range(4):
                 torch.testing.assert_close(compiled(x), x * holder.scale)
-            kept[-1] = kept[-1].data
+            kept[-1] = kept[-1].data  # a tensor that stayed alive would count as another module's
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import oracle, programs, suite
+from support import oracle, suite
 from support.checks import DEVICE, Counting, compare, leaf, rand
 from support.gradients import compare_gradients
 
@@ -17,15 +17,6 @@ def attend(x, w):
     heads = F.layer_norm(x @ w, (16,)).view(2, -1, 2, 8).transpose(1, 2)
     mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
     return (mixed @ heads.mT / x.shape[1] ** 0.5).softmax(-1).square().mean()
-
-
-@pytest.fixture
-def own_daemon(monkeypatch, tmp_path):
-    site = programs.Site(tmp_path, programs.installed_dir() / "bin")
-    for name, value in site.settings.items():
-        monkeypatch.setenv(name, value)
-    yield site
-    site.close()
 
 
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.full)])

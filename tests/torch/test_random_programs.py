@@ -10,9 +10,10 @@ from support.checks import check, copies, rand, sweep
 from support.gradients import check_gradients, differentiate
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+EVEN_SHAPES = [(4, 6, 8), (12, 24), (16, 3, 12)]
 SHAPES = {
-    "integers": [(4, 6, 8), (12, 24), (16, 3, 12)],
-    "training": [(4, 6, 8), (12, 24), (16, 3, 12)],
+    "integers": EVEN_SHAPES,
+    "training": EVEN_SHAPES,
     "mixed": [(5, 7, 9), (13, 24), (6, 1, 35)],
     "large": [(12, 129, 680), (1031, 1032), (2048, 512)],  # where a GPU's races show
 }

@@ -6,28 +6,23 @@ import signal
 import pytest
 import torch
 import torch_gcd
-from support import programs
 from support.checks import rand
 
 
 @pytest.fixture
-def freeze(monkeypatch, tmp_path):
+def freeze(monkeypatch, own_daemon):
     """Gives a function that stops the daemon. A spare one ends by itself."""
-    site = programs.Site(tmp_path, programs.installed_dir() / "bin")
-    site.settings["GCD_IDLE_TIMEOUT"] = "5"
-    for name, value in site.settings.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("GCD_IDLE_TIMEOUT", "5")
     monkeypatch.delenv("GCD_STRICT")
     frozen = []
 
     def stop():
-        frozen.append(site.stats()["pid"])
+        frozen.append(own_daemon.stats()["pid"])
         os.kill(frozen[0], signal.SIGSTOP)
 
     yield stop
     for pid in frozen:
         os.kill(pid, signal.SIGCONT)
-    site.close()
 
 
 @pytest.mark.full

@@ -18,19 +18,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture
-def gate(monkeypatch, tmp_path):
+def gate(monkeypatch, own_daemon):
     """An empty cache, and kernels that are asked for only once the gate is set."""
-    site, gate, ask = (
-        programs.Site(tmp_path, programs.installed_dir() / "bin"),
-        threading.Event(),
-        _daemon.Pending._ask,
-    )
-    for name, value in site.settings.items():
-        monkeypatch.setenv(name, value)
+    gate, ask = threading.Event(), _daemon.Pending._ask
     monkeypatch.setattr(_daemon.Pending, "_ask", lambda pending: gate.wait() and ask(pending))
     yield gate
     gate.set()
-    site.close()
 
 
 def early_calls():
