@@ -24,6 +24,7 @@ cuda_dir = cuda_search.stdout().strip()
 cuda = declare_dependency(compile_args: ['-idirafter', cuda_dir / 'include'])
 
 system = [dependency('threads'), cc.find_library('m'), cc.find_library('dl')]
+# Each library that is linked statically needs its notice in THIRD_PARTY_NOTICES.
 protobuf = dependency('libprotobuf-c', static: true)
 libuv = dependency('libuv-static', 'libuv', static: true)
 sqlite = cc.find_library('sqlite3', static: true)
@@ -31,34 +32,46 @@ sodium = dependency('libsodium', static: true)
 hiredis = [dependency('hiredis').partial_dependency(compile_args: true, includes: true),
            cc.find_library('hiredis', static: true)]
 jansson = dependency('jansson', static: true)
+install_data('THIRD_PARTY_NOTICES', install_tag: 'runtime',
+             install_dir: wheel ? package_dir : get_option('datadir') / 'doc/gcd')
 
 subdir('proto')
 
 common_sources = files(
+  'common/abilities.c',
   'common/arena.c',
   'common/bundle.c',
   'common/cli.c',
   'common/dtype.c',
   'common/error.c',
-  'common/file.c',
-  'common/graph_parse.c',
-  'common/graph_print.c',
-  'common/graph_validate.c',
-  'common/lexer.c',
+  'common/graph/lexer.c',
+  'common/graph/parse.c',
+  'common/graph/print.c',
+  'common/graph/validate.c',
   'common/log.c',
-  'common/peers.c',
-  'common/places.c',
-  'common/plan_print.c',
-  'common/plan_validate.c',
+  'common/plan/library.c',
+  'common/plan/print.c',
+  'common/plan/steps.c',
+  'common/plan/validate.c',
+  'common/printable.c',
   'common/settings.c',
   'common/size.c',
+  'common/system/ceilings.c',
+  'common/system/file.c',
+  'common/system/mounts.c',
+  'common/system/paths.c',
+  'common/system/peers.c',
+  'common/system/replacement.c',
   'common/table.c',
   'common/text.c',
   'common/wire.c',
 )
 subdir('daemon/compiler')
 daemon_sources = files(
-  'daemon/cache/cache.c',
+  'daemon/build/builds.c',
+  'daemon/build/dry_runs.c',
+  'daemon/build/kernels.c',
+  'daemon/cache/counters.c',
   'daemon/cache/database.c',
   'daemon/cache/difference.c',
   'daemon/cache/entries.c',
@@ -67,27 +80,28 @@ daemon_sources = files(
   'daemon/cache/ledger.c',
   'daemon/cache/record.c',
   'daemon/cache/report.c',
+  'daemon/cache/scan.c',
   'daemon/cache/schema.c',
+  'daemon/cache/storage.c',
   'daemon/cache/why.c',
   'daemon/main.c',
   'daemon/remote/fleet.c',
   'daemon/remote/redis.c',
+  'daemon/requests/admin.c',
+  'daemon/requests/requests.c',
   'daemon/server/address.c',
-  'daemon/server/builds.c',
   'daemon/server/config.c',
   'daemon/server/connection.c',
-  'daemon/server/drafts.c',
-  'daemon/server/inquiry.c',
-  'daemon/server/kernels.c',
-  'daemon/server/office.c',
-  'daemon/server/quarantine.c',
+  'daemon/server/loop.c',
+  'daemon/server/parse.c',
   'daemon/server/recent.c',
-  'daemon/server/requests.c',
+  'daemon/server/reply.c',
   'daemon/server/server.c',
-  'daemon/server/workers.c',
-  'daemon/toolchain/host.c',
+  'daemon/toolchain/cxx.c',
   'daemon/toolchain/nvrtc.c',
   'daemon/toolchain/toolchain.c',
+  'daemon/workers/quarantine.c',
+  'daemon/workers/workers.c',
 )
 subdir('client/lib')
 
@@ -110,24 +124,27 @@ compiler = declare_dependency(
   link_with: static_library('compiler', compiler_sources, dependencies: common),
   dependencies: common,
 )
-client_library = static_library('client', client_sources, dependencies: [common, cuda],
+client_needs = [common, jansson, sodium]
+client_library = static_library('client', client_sources, dependencies: [client_needs, cuda],
                                 gnu_symbol_visibility: 'hidden')
-client = declare_dependency(link_with: client_library, dependencies: common)
+client = declare_dependency(link_with: client_library, dependencies: client_needs)
 
 daemon_needs = [compiler, cuda, libuv, sqlite, sodium, hiredis]
 gcdd = executable('gcdd', daemon_sources, kernel_sources, dependencies: daemon_needs,
                   install: true, install_dir: bin_dir)
-executable('gcd-run', 'client/tools/gcd-run.c', 'client/tools/data.c', 'client/tools/sample.c',
-           dependencies: client, install: true, install_dir: bin_dir)
-executable('gcd-stat', 'client/tools/gcd-stat.c', 'client/tools/figures.c',
-           dependencies: [client, jansson], install: true, install_dir: bin_dir)
-executable('gcd-ctl', 'client/tools/gcd-ctl.c', dependencies: client,
-           install: true, install_dir: bin_dir)
+gcd_run = executable('gcd-run', 'client/tools/gcd-run.c', 'client/tools/data.c',
+                     'client/tools/exported.c', 'client/tools/sample.c', 'client/tools/show.c',
+                     dependencies: client, install: true, install_dir: bin_dir)
+gcd_stat = executable('gcd-stat', 'client/tools/gcd-stat.c', 'client/tools/figures.c',
+                      dependencies: [client, jansson], install: true, install_dir: bin_dir)
+gcd_ctl = executable('gcd-ctl', 'client/tools/gcd-ctl.c', dependencies: client,
+                     install: true, install_dir: bin_dir)
 
 # A wheel cannot hold the links that a versioned library needs.
 lib_dir = wheel ? package_dir / 'lib' : get_option('libdir')
 libgcd = shared_library('gcd', objects: client_library.extract_all_objects(recursive: false),
-                        dependencies: common, kwargs: wheel ? {} : {'soversion': 0},
+                        dependencies: client_needs, kwargs: wheel ? {} : {'soversion': 0},
+                        link_args: '-Wl,--wrap=stdin', # client/lib/export/folder.c says why
                         install: true, install_dir: lib_dir)
 install_data('client/include/gcd.h', install_tag: 'devel',
              install_dir: wheel ? package_dir / 'include' : get_option('includedir'))
@@ -141,13 +158,20 @@ configure_file(
   },
   install_dir: lib_dir / 'pkgconfig',
 )
-executable('mlp', 'client/examples/mlp.c', include_directories: 'client/include', link_with: libgcd,
-           dependencies: system)
+foreach example : ['decode', 'mlp']
+  executable(example, 'client/examples' / example + '.c', include_directories: 'client/include',
+             link_with: libgcd, dependencies: system)
+endforeach
 
 if wheel
   subdir('client/python')
-else
-  install_man('docs/man/gcdd.1', 'docs/man/gcd-ctl.1', 'docs/man/gcd-run.1', 'docs/man/gcd-stat.1')
+elif meson.can_run_host_binaries()
+  programs = {'gcdd': gcdd, 'gcd-ctl': gcd_ctl, 'gcd-run': gcd_run, 'gcd-stat': gcd_stat}
+  foreach name, program : programs
+    custom_target(output: name + '.1', capture: true,
+                  command: [python, files('build-aux/man_page.py'), program, programs.keys()],
+                  install: true, install_dir: get_option('mandir') / 'man1', install_tag: 'man')
+  endforeach
 endif
 if get_option('tests')
   subdir('tests/daemon')

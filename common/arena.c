@@ -82,8 +82,12 @@ static struct ArenaBlock *map_huge_block(void) {
     return block;
 }
 
+size_t arena_limit(const Arena *arena) {
+    return arena->limit ? arena->limit : ARENA_LIMIT;
+}
+
 static char *add_block(Arena *arena, size_t bytes) {
-    size_t limit = arena->limit ? arena->limit : ARENA_LIMIT;
+    size_t limit = arena_limit(arena);
     if (bytes > limit - arena->reserved)
         arena_fail(arena, ERROR_MEMORY, "the request needs over %zu GiB", limit >> 30);
     struct ArenaBlock *block =

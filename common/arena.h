@@ -22,6 +22,7 @@ bool arena_try(Arena *arena, void (*body)(void *context), void *context, Error *
 noreturn void arena_fail(Arena *arena, ErrorCode code, const char *format, ...) PRINTF_LIKE(3, 4);
 noreturn void arena_raise(Arena *arena, const Error *error);
 void arena_free(Arena *arena);
+size_t arena_limit(const Arena *arena);
 
 /* Zeroed, and aligned for any type. */
 void *arena_alloc(Arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));

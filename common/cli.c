@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "build_info.h"
 
@@ -17,6 +18,13 @@ void cli_misuse(const Usage *usage, const char *format, ...) {
     exit(2);
 }
 
+static void print_help(const Usage *usage) {
+    printf("%s  --help, --version\n", usage->help);
+    if (usage->environment)
+        printf("\nEnvironment:\n%s", usage->environment);
+    printf("\nExit status:\n  0 on success, 1 on a failure, and 2 on a misuse.\n");
+}
+
 int cli_next(const Usage *usage, int argc, char **argv, const struct option *options) {
     opterr = 0;
     int flag = getopt_long(argc, argv, ":h", options, NULL);
@@ -24,12 +32,13 @@ int cli_next(const Usage *usage, int argc, char **argv, const struct option *opt
         cli_misuse(usage, flag == '?' ? "unknown option '%s'" : "option '%s' needs a value",
                    argv[optind - 1]);
     if (flag == 'h')
-        printf("%s  --help, --version\n", usage->help);
+        print_help(usage);
     else if (flag == 'V')
         printf("%s %s (build %s)\n", usage->program, GCD_VERSION, GCD_BUILD);
     else
         return flag;
-    exit(EXIT_SUCCESS);
+    Error error;
+    exit(cli_flush(&error) ? EXIT_SUCCESS : cli_fail(usage, error.message));
 }
 
 int64_t cli_integer(const Usage *usage, const char *flag, const char *text, int64_t min,
@@ -41,6 +50,11 @@ int64_t cli_integer(const Usage *usage, const char *flag, const char *text, int6
         cli_misuse(usage, "%s takes an integer from %" PRId64 " to %" PRId64 ", not '%s'", flag,
                    min, max, text);
     return value;
+}
+
+bool cli_flush(Error *error) {
+    return (fflush(stdout) == 0 && !ferror(stdout)) ||
+           error_set(error, ERROR_SYSTEM, "cannot write the output: %s", strerror(errno));
 }
 
 int cli_fail(const Usage *usage, const char *message) {

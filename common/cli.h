@@ -8,8 +8,11 @@
 
 #include "common/error.h"
 
+/* build-aux/man_page.py makes the man page of this text, and says what form it must have. */
 typedef struct {
-    const char *program, *help;
+    const char *program;
+    const char *help; /* it ends in the list of options, to which the standard ones are added */
+    const char *environment; /* a list of the variables that it reads, or NULL */
 } Usage;
 
 /* Ends a table of options. */
@@ -23,5 +26,7 @@ int cli_next(const Usage *usage, int argc, char **argv, const struct option *opt
 noreturn void cli_misuse(const Usage *usage, const char *format, ...) PRINTF_LIKE(2, 3);
 int64_t cli_integer(const Usage *usage, const char *flag, const char *text, int64_t min,
                     int64_t max);
+/* Fails if any of the standard output could not be written. */
+bool cli_flush(Error *error);
 /* Prints the message, and returns the exit status. */
 int cli_fail(const Usage *usage, const char *message);

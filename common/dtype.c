@@ -86,7 +86,7 @@ double dtype_read(DType dtype, const void *array, int64_t index) {
         return *(const double *)element;
     if (dtype == F32)
         return *(const float *)element;
-    int64_t bits = 0; /* every host that CUDA runs on is little-endian */
+    int64_t bits = 0; /* every machine that CUDA runs on is little-endian */
     memcpy(&bits, element, dtypes[dtype].bytes);
     return dtype_is_float(dtype) ? decode16(dtype, (uint16_t)bits)
                                  : (double)dtype_wrap(dtype, bits);

@@ -1,4 +1,4 @@
-/* Element types, and their values on the host. */
+/* Element types, and their values on the CPU. */
 #pragma once
 
 #include <stdbool.h>

@@ -3,13 +3,13 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/printable.h"
 
 bool error_set_list(Error *error, ErrorCode code, const char *format, va_list args) {
     error->code = code;
     error->call = NO_CALL;
     vsnprintf(error->message, sizeof error->message, format, args);
-    text_make_printable(error->message);
+    make_printable(error->message);
     return false;
 }
 
@@ -28,7 +28,7 @@ bool error_wrap(Error *error, const char *format, ...) {
     vsnprintf(context, sizeof context, format, args);
     va_end(args);
 
-    size_t shift = strlen(text_make_printable(context)) + 2;
+    size_t shift = strlen(make_printable(context)) + 2;
     memmove(error->message + shift, error->message, sizeof error->message - shift);
     memcpy(error->message, context, shift - 2);
     memcpy(error->message + shift - 2, ": ", 2);

@@ -17,6 +17,7 @@ typedef enum {
     ERROR_COMPILER = 5,
     ERROR_DEVICE = 6,
     ERROR_SYSTEM = 7,
+    ERROR_INTERRUPTED, /* not public: only Python can interrupt a wait */
 } ErrorCode;
 
 enum { NO_CALL = -1 };

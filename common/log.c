@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "common/text.h"
+#include "common/printable.h"
 
 static const char *const level_names[] = {"error", "warning", "info", "debug"};
 static bool stamped;
@@ -31,7 +31,7 @@ void log_line(LogLevel level, const char *format, ...) {
     va_start(args, format);
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
-    text_make_printable(message);
+    make_printable(message);
     struct tm now;
     if (stamped && gmtime_r(&(time_t){time(NULL)}, &now) &&
         strftime(when, sizeof when, "%Y-%m-%dT%H:%M:%SZ", &now))

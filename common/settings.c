@@ -40,6 +40,7 @@ static const struct {
     [SETTING_AUTOSTART] = {"GCD_AUTOSTART", COUNT, "1", 0, 1, "0 or 1"},
     [SETTING_DAEMON_USER] = {"GCD_DAEMON_USER", WORDS},
     [SETTING_JOB] = {"GCD_JOB", WORDS},
+    [SETTING_RESTORE_DIR] = {"GCD_RESTORE_DIR", PATH},
 };
 
 const char *setting_name(SettingId id) {

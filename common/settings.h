@@ -21,9 +21,14 @@ typedef enum {
     SETTING_AUTOSTART,
     SETTING_DAEMON_USER,
     SETTING_JOB,
+    SETTING_RESTORE_DIR,
 } SettingId;
 
-enum { MAX_WORKERS = 256, MAX_JOB = 64 /* characters of a job's label */ };
+enum {
+    MAX_WORKERS = 256,
+    USEFUL_WORKERS = 16, /* NVRTC gains little past that */
+    MAX_JOB = 64,        /* characters of a job's label */
+};
 
 typedef struct {
     const char *text;   /* NULL if it has no value */

@@ -51,16 +51,6 @@ void text_separate(Text *text, size_t position) {
         text_put(text, ", ");
 }
 
-char *text_make_printable(char *string) {
-    for (unsigned char *at = (unsigned char *)string; *at; at++) {
-        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* U+0080 to U+009F in UTF-8 */
-            at[0] = at[1] = '?';
-        else if ((*at < ' ' && *at != '\n' && *at != '\t') || *at == 0x7f)
-            *at = '?';
-    }
-    return string;
-}
-
 static locale_t enter_c_locale(void) {
     return uselocale(newlocale(LC_ALL_MASK, "C", (locale_t)0));
 }

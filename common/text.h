@@ -15,8 +15,6 @@ void text_add_list(Text *text, const char *format, va_list args) PRINTF_LIKE(2, 
 void text_put(Text *text, const char *string);
 /* Puts ", " before every element of a list but the first. */
 void text_separate(Text *text, size_t position);
-/* Replaces with '?' each control character but tab and line feed, so that it can be printed. */
-char *text_make_printable(char *string);
 /* Prints "nan", "inf", "-inf", or digits with a point or an exponent that read back exactly. */
 void text_add_real(Text *text, double value);
 /* As strtod() in the C locale. */

@@ -15,6 +15,7 @@ enum {
     MAX_FRAME = 256 << 20,
     ALIGNMENT = 16,         /* bytes; what Parameter.aligned promises */
     NARROW_LIMIT = 1 << 30, /* the largest extent that kernels index in 32 bits */
+    FEW_ROWS = 16,          /* up to which products and attention have kernels of their own */
     MAX_PARAMETERS = 512,   /* of one kernel: 4 KiB */
     MAX_TABLE_WORDS = 4000, /* in the table of a launch with several parts: under 32 KiB */
 };
@@ -54,6 +55,17 @@ Bytes wire_pack(Arena *arena, const ProtobufCMessage *message);
 Bytes wire_pack_after(Arena *arena, const ProtobufCMessage *message, size_t header);
 /* Fails the arena if the message, or one inside it, has a field that this build does not know. */
 void wire_require_known_fields(Arena *arena, const ProtobufCMessage *message);
+/* A copy that lacks these fields, as in "Graph.tf32 Matmul.tf32", at any depth. `omitted` names one
+ * of them that was set, or is NULL. */
+void *wire_without(Arena *arena, const ProtobufCMessage *message, const char *fields,
+                   const char **omitted);
+
+/* Whether it is of a kind that carries a Compile. */
+static inline bool wire_has_graph(const Request *request) {
+    Gcd__Request__KindCase kind = request->kind_case;
+    return kind == GCD__REQUEST__KIND_COMPILE || kind == GCD__REQUEST__KIND_PLAN ||
+           kind == GCD__REQUEST__KIND_INSPECT || kind == GCD__REQUEST__KIND_DUMP;
+}
 
 /* The message behind its length. */
 Bytes wire_frame(Arena *arena, const ProtobufCMessage *message);

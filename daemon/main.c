@@ -1,6 +1,7 @@
 /* gcdd: reads its flags, leaves its parent if asked to, and serves. */
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,24 +13,50 @@
 
 #include "build_info.h"
 #include "common/cli.h"
-#include "common/file.h"
 #include "common/log.h"
-#include "daemon/server/server.h"
+#include "common/system/file.h"
+#include "daemon/requests/requests.h"
+#include "daemon/server/loop.h"
 
 static const Usage usage = {
     "gcdd",
     "usage: gcdd [OPTION]...\n"
     "Compiles graphs for its clients, and keeps the results in a cache that they share.\n"
-    "It runs in the foreground until SIGTERM, SIGINT or 'gcd-ctl stop'.\n"
-    "Its other settings are environment variables, which 'gcd-stat settings' lists.\n"
+    "It compiles with NVRTC, and needs no GPU. A client that finds no daemon starts one.\n"
+    "Run by hand, it stays in the foreground. A service manager may pass it a listening\n"
+    "socket, as sd_listen_fds(3) describes.\n"
     "\n"
-    "  --socket PATH       listen here (default: $GCD_SOCKET, or a name under /tmp/gcd-UID)\n"
-    "  --cache-dir DIR     keep the cache here (default: $GCD_CACHE_DIR, or ~/.cache/gcd)\n"
+    "On SIGTERM, SIGINT or 'gcd-ctl stop' it finishes the compiles in hand, and exits.\n"
+    "One that a client started also does so when a client with higher resource limits comes.\n"
+    "\n"
+    "Options:\n"
+    "  --socket PATH       listen here (default: $GCD_SOCKET)\n"
+    "  --cache-dir DIR     keep the cache here (default: $GCD_CACHE_DIR)\n"
     "  --nvrtc-dir DIR     look for NVRTC here, unless $GCD_NVRTC_DIR is set\n"
-    "  --workers N         compile on N threads (default: $GCD_WORKERS, or one for each core)\n"
+    "  --workers N         compile on N threads (default: $GCD_WORKERS)\n"
     "  --idle-timeout S    stop after S seconds without a client (default: $GCD_IDLE_TIMEOUT)\n"
-    "  --detach            go into the background once ready, and log to the cache directory;\n"
-    "                      succeed at once if a daemon already has the socket\n",
+    "  --detach            go into the background once ready, and log to gcdd.log in the cache\n"
+    "                      directory; succeed at once if a daemon already has the socket\n",
+
+    "  GCD_SOCKET           the socket (default: a name under /tmp/gcd-UID)\n"
+    "  GCD_CACHE_DIR        the cache's directory (default: ~/.cache/gcd, or /var/tmp/gcd-UID\n"
+    "                       if that is unwritable or on a network)\n"
+    "  GCD_MAX_SIZE         the cap on the cache's files, such as 500M (default: 5 GiB)\n"
+    "  GCD_WORKERS          compile threads (default: the cores that affinity and the cgroup's\n"
+    "                       quota allow, from 2 to 16)\n"
+    "  GCD_IDLE_TIMEOUT     seconds without a client until it stops; 0 is never (default: 0,\n"
+    "                       or 3600 if a client started it)\n"
+    "  GCD_DEADLINE         seconds for one kernel or plan, after which that is put in\n"
+    "                       quarantine (default: 300)\n"
+    "  GCD_GROUP            also serve the members of this group\n"
+    "  GCD_REMOTE           a second cache: redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]\n"
+    "  GCD_REMOTE_KEY_FILE  the secret that signs remote entries: 32 bytes or more, in a file\n"
+    "                       that is closed to other users\n"
+    "  GCD_REMOTE_EXPIRY    seconds that a remote entry lasts after it was stored or fetched\n"
+    "                       (default: 2592000, which is 30 days)\n"
+    "  GCD_REMOTE_TIMEOUT   seconds that a miss waits for the remote cache (default: 2)\n"
+    "  GCD_NVRTC_DIR        the directory of libnvrtc.so\n"
+    "  GCD_LOG              error, warning, info or debug (default: warning)\n",
 };
 
 static const char *from_flag(Config *config, SettingId id, int64_t number) {
@@ -98,7 +125,7 @@ static void redirect_to_log(const char *dir) {
     char path[PATH_MAX];
     Error ignored;
     int nothing = open("/dev/null", O_RDWR | O_CLOEXEC), log = -1;
-    if (places_make_dir(dir, &ignored) && places_join(path, dir, "gcdd.log"))
+    if (paths_make_dir(dir, &ignored) && paths_join(path, dir, "gcdd.log"))
         log = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600);
     dup2(nothing, STDIN_FILENO);
     dup2(nothing, STDOUT_FILENO);
@@ -110,13 +137,12 @@ static void redirect_to_log(const char *dir) {
 }
 
 static bool open_server(Server *server, bool *taken, Error *error) {
-    const Places *places = &server->config.places;
+    const Paths *paths = &server->config.paths;
     if (!address_claim(&server->address, &server->config, taken, error))
         return false;
-    if (places->cache_moved)
-        log_line(LOG_WARNING, "the cache is in %s, since %s", places->cache_dir,
-                 places->cache_moved);
-    if (server_open(server, error))
+    if (paths->cache_moved)
+        log_line(LOG_WARNING, "the cache is in %s, since %s", paths->cache_dir, paths->cache_moved);
+    if (loop_open(server, error))
         return true;
     address_give_up(&server->address);
     return false;
@@ -136,7 +162,7 @@ static bool start(Server *server, bool *taken, Error *error) {
     if (!server->owns_log)
         return open_server(server, taken, error);
     int parents = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 3);
-    redirect_to_log(config->places.cache_dir);
+    redirect_to_log(config->paths.cache_dir);
     bool open = chdir("/") == 0 ? open_server(server, taken, error)
                                 : error_set(error, ERROR_SYSTEM, "cannot enter the root directory");
     if (!open)
@@ -156,8 +182,23 @@ static noreturn void restart(const Server *server, char **argv, const char *orig
     _exit(EXIT_FAILURE);
 }
 
+/* Of what a process inherits. The limits that an administrator has set stay. */
+static void shed_inheritance(bool started_by_client) {
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is then like a full disk */
+    signal(SIGCHLD, SIG_DFL); /* if the parent ignored it, a compiler's exit status would be lost */
+    umask(077);
+    if (started_by_client) {
+        ceilings_lift();
+        sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){0});
+    }
+}
+
 int main(int argc, char **argv) {
-    static Server server;
+    static Server server = {.handle_request = request_handle};
     char here[PATH_MAX];
     const char *origin = getcwd(here, sizeof here) ? here : "/";
     Error error;
@@ -166,10 +207,8 @@ int main(int argc, char **argv) {
     server.address = address_inherit();
     int parent = server.owns_log && !server.address.inherited ? leave_parent() : -1;
     prctl(PR_SET_NAME, usage.program); /* after a restart it would be "exe" */
-    umask(077);
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is then like a full disk */
-    signal(SIGCHLD, SIG_DFL); /* if the parent ignored it, a compiler's exit status would be lost */
+    server.started_by_client = getenv(STARTED_BY_CLIENT);
+    shed_inheritance(server.started_by_client);
     bool started = start(&server, &taken, &error);
     if (!started && !(taken && parent >= 0))
         return cli_fail(&usage, error.message);
@@ -180,7 +219,7 @@ int main(int argc, char **argv) {
     if (!started)
         return EXIT_SUCCESS;
     log_line(LOG_INFO, "gcdd %s listens on %s", GCD_VERSION, server.address.path);
-    bool freed = server_run(&server);
+    bool freed = loop_run(&server);
     if (server.phase == RESTARTING)
         restart(&server, argv, origin);
     if (!freed)

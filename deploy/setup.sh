@@ -5,9 +5,19 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TORCH_VERSION=${TORCH_VERSION:-2.11.0}
 VENV=$ROOT/.venv
 [ "$TORCH_VERSION" = 2.11.0 ] || VENV=$ROOT/.venv-torch-$TORCH_VERSION
+STATIC_LIBRARIES=(libhiredis-dev libjansson-dev libprotobuf-c-dev libsodium-dev libsqlite3-dev
+    libuv1-dev)
+
+# Prints the time of the step in hand, if there is one.
+end_step() {
+    [ -z "${step_name:-}" ] || printf -- '-- %d s: %s\n' $((SECONDS - step_start)) "$step_name"
+    step_name=
+}
 
 step() {
+    end_step
     printf '\n== %s\n' "$*"
+    step_name=$* step_start=$SECONDS
 }
 
 die() {
@@ -17,7 +27,8 @@ die() {
 
 system_packages() {
     local missing=() as_root=() package
-    command -v dpkg-query >/dev/null || { echo "Not Debian or Ubuntu, so make sure you have: $*"; return; }
+    command -v dpkg-query >/dev/null ||
+        { echo "Not Debian or Ubuntu, so make sure you have: $*"; return; }
     for package; do
         [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
             missing+=("$package")
@@ -31,13 +42,13 @@ system_packages() {
 }
 
 python_packages() {
-    python -m pip install --disable-pip-version-check "$@" | { grep -v '^Requirement already' || true; }
+    python -m pip install --disable-pip-version-check "$@" |
+        { grep -v '^Requirement already' || true; }
 }
 
 prepare_build() {
     system_packages build-essential ca-certificates pkg-config python3-dev python3-venv \
-        libhiredis-dev libjansson-dev libprotobuf-c-dev libsodium-dev libsqlite3-dev libuv1-dev \
-        protobuf-c-compiler
+        "${STATIC_LIBRARIES[@]}" protobuf-c-compiler
     step "Preparing the build tools in ${VENV#"$ROOT"/}"
     [ -x "$VENV/bin/pip" ] || python3 -m venv "$VENV"
     export PATH=$VENV/bin:$PATH
@@ -80,8 +91,8 @@ wheel_build_dir() {
 install_from_source() {
     step "Building the wheel"
     rm -f "$ROOT"/dist/torch_gcd-*.whl
-    python -m pip wheel -q --disable-pip-version-check --no-deps --no-build-isolation -w "$ROOT/dist" \
-        -Cbuild-dir="$(wheel_build_dir)" "${@/#/-Csetup-args=}" "$ROOT"
+    python -m pip wheel -q --disable-pip-version-check --no-deps --no-build-isolation \
+        -w "$ROOT/dist" -Cbuild-dir="$(wheel_build_dir)" "${@/#/-Csetup-args=}" "$ROOT"
     python_packages -q --no-deps --force-reinstall "$ROOT"/dist/torch_gcd-*.whl
 }
 

@@ -1,6 +1,7 @@
 // What prelude.cuh needs from a GPU. emu.cuh gives the same on a CPU.
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// It takes a block's threads, and perhaps how many blocks a processor must have room for.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define EXPORT(kernel)
 #define DEVICE __device__ __forceinline__
 #define IN_PLACE(T) const __grid_constant__ T // a parameter that is read where it lies
@@ -81,6 +82,21 @@ DEVICE void prefetch(const void *address) {
 
 DEVICE void barrier() {
     __syncthreads();
+}
+
+// A kernel that calls these may be launched while the one before it is still running. Until every
+// thread has waited, it writes nothing, and reads nothing that an earlier kernel writes.
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
 }
 
 // As in eager, this surfaces as a device-side assertion.

@@ -6,7 +6,7 @@ static thread_local EmuBlock *emu;
 #define blockIdx (emu->block)
 #define threadIdx (emu->thread)
 #define __shared__ static thread_local
-#define KERNEL(threads) static void
+#define KERNEL(...) static void
 #define DEVICE inline
 #define IN_PLACE(T) const T &
 #define UNROLLED
@@ -118,6 +118,10 @@ void add_atomically(T &place, T x) {
 }
 
 inline void prefetch(const void *) {}
+
+inline void let_next_kernel_start() {}
+
+inline void wait_for_earlier_kernels() {}
 
 inline void barrier() {
     emu->barrier(emu);

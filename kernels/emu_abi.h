@@ -1,6 +1,8 @@
 /* Between a kernel built for the emulator and libgcd, which runs it. */
 #pragma once
 
+/* Exported models hold such kernels. Rename this with any change here, and libgcd will compile an
+ * earlier export again. */
 #define EMU_ENTRY "gcd_emu_thread"
 
 /* libgcd keeps `thread` up to date as it switches between a block's threads. */

@@ -19,6 +19,11 @@ struct bf16 {
     unsigned short bits;
 };
 
+template <class A, class B>
+constexpr bool IS_SAME = false;
+template <class A>
+constexpr bool IS_SAME<A, A> = true;
+
 DEVICE float round_to_f16(float x) {
     return f16_value(f16_bits(x));
 }

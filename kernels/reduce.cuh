@@ -32,6 +32,19 @@ struct Minimum {
     }
 };
 
+// A kernel may declare 48 KiB of shared memory in all, so its reductions take turns with one area
+// of each size. The sizes are powers of two up to 16 KiB. Every use must end with a barrier.
+template <int BYTES>
+DEVICE void *shared_area() {
+    alignas(16) __shared__ u8 area[BYTES];
+    return area;
+}
+
+template <class T>
+DEVICE T &shared() {
+    return *static_cast<T *>(shared_area<sizeof(T)>());
+}
+
 template <class Combiner, int STRIDE, int SPAN, int N, class T>
 DEVICE void reduce_in_warp(T *values) {
     UNROLLED for (int distance = STRIDE; distance < SPAN && distance < 32; distance *= 2) {
@@ -44,7 +57,7 @@ DEVICE void reduce_in_warp(T *values) {
 // Combines what each of a team's WARPS neighbouring warps has.
 template <class Combiner, int WARPS, int THREADS, class T>
 DEVICE T reduce_warps(T value) {
-    __shared__ Pack<T, WARPS> teams[THREADS / 32 / WARPS];
+    auto &teams = shared<Pack<T, WARPS>[THREADS / 32 / WARPS]>();
     Pack<T, WARPS> &team = teams[threadIdx.x / 32 / WARPS];
     if (threadIdx.x % 32 == 0)
         team.at[threadIdx.x / 32 % WARPS] = value;
@@ -70,7 +83,7 @@ DEVICE void reduce_threads(T *values) {
     if constexpr (SPAN > APART && STRIDE == 1 && N == 1) {
         *values = reduce_warps<Combiner, COUNT / 32, THREADS>(*values);
     } else if constexpr (SPAN > APART) {
-        __shared__ T partial[N][THREADS];
+        auto &partial = shared<T[N][THREADS]>();
         const int thread = threadIdx.x, first = thread / SPAN * SPAN + thread % APART;
         UNROLLED for (int i = 0; i < N; i++) partial[i][thread] = values[i];
         barrier();

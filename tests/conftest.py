@@ -49,7 +49,19 @@ def pytest_sessionfinish(session):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
+def _report_frames(reporter):
+    """Under GCD_RESTORE=verify every frame is traced, whether or not it was restored."""
+    restored, traced = Counter(), Counter()
+    for report in reporter.stats.get("", []):
+        for module, *counts in (value for key, value in report.user_properties if key == "frames"):
+            restored[module] += counts[0]
+            traced[module] += counts[1]
+    for module in sorted(+traced):
+        reporter.write_line(f"{module}: restored {restored[module]} of {traced[module]} frames")
+
+
 def pytest_terminal_summary(terminalreporter, config):
+    _report_frames(terminalreporter)
     if config.getoption("--opinfo"):
         terminalreporter.write_line(
             f"entries of the op database: {dict(_count_entries(config))}; "

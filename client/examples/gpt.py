@@ -1,4 +1,5 @@
 """Trains a small GPT with gcd and in eager, and compares the losses. Run it twice to see a hit.
+With GCD_RESTORE=1, the second run also skips Dynamo's trace.
 
 The text is Python's own reference manual, which comes with the interpreter.
 """
@@ -93,6 +94,7 @@ def main() -> None:
     gap = (torch.tensor(losses) / torch.tensor(expected) - 1).abs().max().item()
     verdict = "agrees" if gap < TOLERANCE else "DISAGREES"
     print(f"{outcome}: {steps} steps took {seconds:.2f} s, {compiling:.2f} s of it to compile")
+    print(f"frames: {stats['frames_traced']} traced by Dynamo, {stats['frames_restored']} restored")
     print(f"{verdict} with eager: the losses differ by at most {gap:.1e} of theirs")
     sys.exit(not gap < TOLERANCE)
 

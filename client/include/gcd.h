@@ -130,6 +130,26 @@ GCD_API gcd_status gcd_backward(gcd_tape *tape, const gcd_tensor *output_gradien
 /* For a tape that backward will not use. */
 GCD_API void gcd_tape_free(gcd_tape *tape, void *stream);
 
+/* Models: directories that torch_gcd.export() has written (docs/export.md). A directory is code,
+ * and must be trusted as a program is. */
+
+typedef struct gcd_model gcd_model;
+
+/* Loads its kernels and weights. It asks a daemon only if the device can use none of the kernels.
+ */
+GCD_API gcd_status gcd_model_open(gcd_device *device, const char *directory, gcd_model **model);
+/* Do so before closing the device. */
+GCD_API void gcd_model_close(gcd_model *model);
+/* A name, or NULL past the last. Valid until the model is closed. */
+GCD_API const char *gcd_model_input(const gcd_model *model, size_t position);
+GCD_API const char *gcd_model_output(const gcd_model *model, size_t position);
+/* As gcd_run(). Inputs and outputs are contiguous. If the model has state, such as a KV cache, a
+ * run changes it, and runs may not overlap. */
+GCD_API gcd_status gcd_model_run(gcd_model *model, const gcd_tensor *inputs, size_t input_count,
+                                 gcd_tensor *outputs, size_t output_count, void *stream);
+/* Puts the state back as it was exported. It waits for all the device's work. */
+GCD_API gcd_status gcd_model_reset(gcd_model *model);
+
 #ifdef __cplusplus
 }
 #endif

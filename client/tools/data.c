@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static const char first_line[] = "gcd data 1\n";
+static const char first_line[] = DATA_HEADER;
 
 static const char *take(Data *data, size_t bytes) {
     if (bytes > (size_t)(data->end - data->at))

@@ -2,7 +2,9 @@
  * Both functions fail the arena on a mistake. */
 #pragma once
 
-#include "client/lib/host.h"
+#include "client/lib/host/host.h"
+
+#define DATA_HEADER "gcd data 1\n"
 
 typedef struct {
     Arena *arena;

@@ -1,41 +1,55 @@
 /* gcd-ctl: commands that change the daemon or its cache. */
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "client/lib/daemon.h"
+#include "client/lib/daemon/ask.h"
+#include "client/lib/daemon/saved_frames.h"
 #include "common/bundle.h"
 #include "common/cli.h"
+#include "common/system/replacement.h"
 
 static const Usage usage = {
     "gcd-ctl",
     "usage: gcd-ctl COMMAND\n"
-    "Controls the compile daemon. All but export are for the user that it runs as, and root.\n"
+    "Controls the compile daemon and its cache.\n"
+    "All commands but export are for the user that the daemon runs as, and root.\n"
+    "All but stop start a daemon if none runs. It finds the daemon as gcd-stat does.\n"
     "\n"
+    "Commands:\n"
     "  stop          let it finish the compiles in hand, and wait until it has gone\n"
-    "  zero          reset the counters\n"
-    "  clear         drop every entry, and lift every quarantine\n"
+    "  zero          reset the counters, those of jobs included\n"
+    "  clear         drop every entry and your own saved frames, and lift every quarantine\n"
     "  evict KEY     drop one entry, or lift one quarantine; the start of a key will do\n"
-    "  verify        check every entry, and drop the damaged ones\n"
-    "  export FILE   write the entries to a bundle; FILE may be '-'\n"
-    "  import FILE   add a bundle's entries. They are code: take only bundles that you trust\n",
+    "  verify        check every entry against its checksums, and drop the damaged ones\n"
+    "  export FILE   write the entries to a bundle; FILE may be '-'. A failed export leaves\n"
+    "                the old file as it was\n"
+    "  import FILE   add a bundle's entries. They are code: take only bundles that you trust\n"
+    "\n"
+    "Environment:\n"
+    "  GCD_RESTORE_DIR  where clear finds your saved frames (default: the cache's directory)\n"
+    "\n"
+    "Options:\n",
 };
 
 typedef struct {
     Arena arena;
-    Places places;
+    Paths paths;
     char *argument;
     FILE *file;
-    char cursor[64]; /* the key up to which the cache has been walked */
+    char cursor[64]; /* the key up to which the cache has been scanned */
     unsigned sound, damaged;
     bool finished; /* a command is called until it says so, each time with an empty arena */
 } Control;
 
+static Replacement exported; /* a signal's handler can reach nothing but globals */
+
 static void order(Control *c, const Request *request) {
-    daemon_ask(&c->arena, &c->places, START_IF_ABSENT, request, GCD__REPLY__KIND_DONE);
+    daemon_ask(&c->arena, &c->paths, START_IF_ABSENT, request, GCD__REPLY__KIND_DONE);
 }
 
 /* A daemon holds its lock to the end. */
@@ -48,13 +62,13 @@ static bool wait_for_lock(int lock) {
 }
 
 static void stop(Control *c) {
-    const char *socket = daemon_find(&c->arena, &c->places);
+    const char *socket = daemon_find(&c->arena, &c->paths);
     if (!socket) {
         puts("no daemon was running");
         return;
     }
     int lock = open(arena_format(&c->arena, "%s.lock", socket), O_RDONLY | O_CLOEXEC);
-    daemon_ask(&c->arena, &c->places, NEVER_START,
+    daemon_ask(&c->arena, &c->paths, NEVER_START,
                daemon_request(&c->arena, GCD__REQUEST__KIND_STOP), GCD__REPLY__KIND_DONE);
     puts(lock < 0              ? "stopping"
          : wait_for_lock(lock) ? "stopped"
@@ -65,7 +79,11 @@ static void zero(Control *c) {
     order(c, daemon_request(&c->arena, GCD__REQUEST__KIND_ZERO));
 }
 
+/* The frames come first: a user whom the daemon refuses may still drop those. */
 static void clear(Control *c) {
+    Error error;
+    if (!saved_frames_clear(&error))
+        arena_raise(&c->arena, &error);
     order(c, daemon_request(&c->arena, GCD__REQUEST__KIND_CLEAR));
 }
 
@@ -75,11 +93,11 @@ static void evict(Control *c) {
     order(c, request);
 }
 
-static const Gcd__Slice *walk(Control *c, Gcd__Request__KindCase kind) {
+static const Gcd__Slice *scan(Control *c, Gcd__Request__KindCase kind) {
     Request *request = daemon_request(&c->arena, kind);
     request->export_after = c->cursor;
     const Gcd__Slice *slice =
-        daemon_ask(&c->arena, &c->places, START_IF_ABSENT, request, GCD__REPLY__KIND_SLICE)->slice;
+        daemon_ask(&c->arena, &c->paths, START_IF_ABSENT, request, GCD__REPLY__KIND_SLICE)->slice;
     snprintf(c->cursor, sizeof c->cursor, "%s", slice->last_key);
     c->sound += slice->sound;
     c->damaged += slice->damaged;
@@ -88,34 +106,57 @@ static const Gcd__Slice *walk(Control *c, Gcd__Request__KindCase kind) {
 }
 
 static void verify(Control *c) {
-    walk(c, GCD__REQUEST__KIND_VERIFY_AFTER);
+    scan(c, GCD__REQUEST__KIND_VERIFY_AFTER);
     if (c->finished)
         printf("%u sound, %u damaged and dropped\n", c->sound, c->damaged);
 }
 
-static FILE *open_bundle(Control *c, const char *mode, FILE *standard) {
-    FILE *file = strcmp(c->argument, "-") ? fopen(c->argument, mode) : standard;
-    if (!file)
-        arena_fail(&c->arena, ERROR_SYSTEM, "%s", strerror(errno));
-    return file;
+static void leave_no_draft(int number) {
+    unlink(exported.temporary);
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+static FILE *open_export(Control *c) {
+    static const int ends[] = {SIGHUP, SIGINT, SIGTERM};
+    Error error;
+    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is then like a full disk */
+    if (!strcmp(c->argument, "-"))
+        return stdout;
+    for (size_t i = 0; i < COUNT_OF(ends); i++)
+        if (signal(ends[i], leave_no_draft) == SIG_IGN)
+            signal(ends[i], SIG_IGN);
+    if (!replacement_open(&exported, c->argument, &error))
+        arena_raise(&c->arena, &error);
+    return exported.file;
 }
 
 static void export(Control *c) {
-    const Gcd__Slice *slice = walk(c, GCD__REQUEST__KIND_EXPORT_AFTER);
+    const Gcd__Slice *slice = scan(c, GCD__REQUEST__KIND_EXPORT_AFTER);
     if (!c->file)
-        bundle_write_start(&c->arena, c->file = open_bundle(c, "we", stdout));
+        bundle_write_start(&c->arena, c->file = open_export(c));
     if (slice->entry.len)
         bundle_write(&c->arena, c->file, slice->entry);
     if (!c->finished)
         return;
     bundle_write(&c->arena, c->file, (Bytes){0});
-    fprintf(c->file == stdout ? stderr : stdout, "%u exported, %u damaged and left out\n", c->sound,
-            c->damaged);
+    FILE *news = c->file == stdout ? stderr : stdout;
+    Error error;
+    if (exported.file && !replacement_commit(&exported, &error))
+        arena_raise(&c->arena, &error);
+    fprintf(news, "%u exported, %u damaged and left out\n", c->sound, c->damaged);
+}
+
+static FILE *open_import(Control *c) {
+    FILE *file = strcmp(c->argument, "-") ? fopen(c->argument, "re") : stdin;
+    if (!file)
+        arena_fail(&c->arena, ERROR_SYSTEM, "%s", strerror(errno));
+    return file;
 }
 
 static void import(Control *c) {
     if (!c->file)
-        bundle_read_start(&c->arena, c->file = open_bundle(c, "re", stdin));
+        bundle_read_start(&c->arena, c->file = open_import(c));
     Request *request = daemon_request(&c->arena, GCD__REQUEST__KIND_IMPORT_ENTRY);
     request->import_entry = bundle_read(&c->arena, c->file);
     c->finished = !request->import_entry.len;
@@ -175,15 +216,14 @@ int main(int argc, char **argv) {
     c.argument = argv[optind + 1];
 
     Error error;
-    bool done = places_find(&c.places, (PlaceHints){0}, &error);
+    bool done = paths_find(&c.paths, (PathHints){0}, &error);
     while (done && !c.finished) {
         done = arena_try(&c.arena, take_turn, &(Turn){command, &c}, &error);
         arena_free(&c.arena);
     }
-    if (done && c.file && fclose(c.file) != 0)
-        done = error_set(&error, ERROR_SYSTEM, "%s", strerror(errno));
+    replacement_abandon(&exported);
     if (done)
-        return EXIT_SUCCESS;
+        return cli_flush(&error) ? EXIT_SUCCESS : cli_fail(&usage, error.message);
     if (c.sound)
         error_wrap(&error, "after %u sound entr%s", c.sound, c.sound == 1 ? "y" : "ies");
     if (c.argument)

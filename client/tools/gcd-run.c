@@ -1,34 +1,45 @@
-/* gcd-run: compiles graphs in text form, and runs them. */
+/* gcd-run: compiles graphs in text form and runs them, or runs exported models. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "client/tools/exported.h"
 #include "client/tools/sample.h"
 #include "common/cli.h"
-#include "common/file.h"
+#include "common/printable.h"
+#include "common/system/file.h"
 
 enum { MAX_SKIPS = 64 };
 
 static const Usage usage = {
     "gcd-run",
-    "usage: gcd-run [OPTION]... FILE.gcd...\n"
-    "Compiles each graph, runs it on made-up inputs, and prints its outputs. FILE may be '-'.\n"
+    "usage: gcd-run [OPTION]... FILE.gcd|DIR...\n"
+    "Compiles graphs in text form and runs them, or runs exported models.\n"
+    "It makes up each graph's inputs, and prints its outputs, mutated inputs and gradients.\n"
+    "FILE may be '-'. It finds the daemon as gcd-stat does.\n"
+    "DIR is from torch_gcd.export(). It runs on its example inputs, and needs no daemon.\n"
     "\n"
+    "Options:\n"
     "  --target NAME      sm_80 ... sm_120, or emu (default: $GCD_TARGET, or the first GPU's)\n"
     "  --compile-only     do not run; needs no GPU if the target is named\n"
-    "  --data FILE        take the inputs from this file, which GCD_VERIFY writes\n"
-    "  --dump             print the graph after each of the compiler's stages instead\n"
+    "  --data FILE        take the inputs from this file, which GCD_VERIFY writes; for a DIR,\n"
+    "                     from this safetensors file\n"
+    "  --dump             print the graph after each of the compiler's stages instead, and\n"
+    "                     leave the cache alone\n"
     "  --size N           the value of every symbol, as far as its range allows (default: 16)\n"
-    "  --skip PASS[:A-B]  leave out a pass, or its applications A to B, counted from 0\n",
+    "  --skip PASS[:A-B]  leave out a pass or a subsystem, or its applications A to B,\n"
+    "                     counted from 0\n",
 };
 
 typedef struct {
     Arena arena;
     ProgramSpec spec;
     bool compile_only, dump;
+    bool is_for_text; /* a flag has been given that a directory does not take */
     int64_t size;
     const char *data;
     Gcd__Skip skips[MAX_SKIPS], *skip_list[MAX_SKIPS];
@@ -76,6 +87,7 @@ static void read_flags(Runner *r, int argc, char **argv) {
             add_skip(r, optarg);
         r->compile_only |= flag == 'c' || flag == 'd';
         r->dump |= flag == 'd';
+        r->is_for_text |= flag != 't' && flag != 'i';
     }
     if (optind == argc)
         cli_misuse(&usage, "a file is needed");
@@ -99,7 +111,7 @@ static bool open_device(Runner *r, Error *error) {
 
 static void print_dump(void *context) {
     Runner *r = context;
-    fputs(program_draft(&r->arena, &r->spec, GCD__REQUEST__KIND_DUMP)->text, stdout);
+    fputs(spec_dry_run(&r->arena, &r->spec, GCD__REQUEST__KIND_DUMP)->text, stdout);
 }
 
 static bool compile_and_run(Runner *r, const char *path, Error *error) {
@@ -117,18 +129,28 @@ static bool compile_and_run(Runner *r, const char *path, Error *error) {
     return done;
 }
 
-static bool handle_file(Runner *r, const char *path, Error *error) {
+static bool handle_file(Runner *r, char *path, Error *error) {
     int file = strcmp(path, "-") ? open(path, O_RDONLY | O_CLOEXEC) : dup(STDIN_FILENO);
     char *text = file < 0 ? NULL : file_read(file, MAX_FRAME, &r->spec.length);
     r->spec.text = text;
     bool done = !text     ? error_set(error, ERROR_SYSTEM, "%s", strerror(errno))
                 : r->dump ? arena_try(&r->arena, print_dump, r, error)
-                          : compile_and_run(r, path, error);
+                          : compile_and_run(r, make_printable(path), error);
     if (file >= 0)
         close(file);
     free(text);
     arena_free(&r->arena);
     return done || error_wrap(error, "%s", path);
+}
+
+static bool handle_path(Runner *r, char *path, Error *error) {
+    struct stat status;
+    if (!strcmp(path, "-") || stat(path, &status) != 0 || !S_ISDIR(status.st_mode))
+        return handle_file(r, path, error);
+    if (r->is_for_text)
+        return error_set(error, ERROR_INVALID, "%s: a directory takes only --target and --data",
+                         path);
+    return exported_run(r->spec.device, path, r->data, error);
 }
 
 int main(int argc, char **argv) {
@@ -138,9 +160,10 @@ int main(int argc, char **argv) {
     bool ready = open_device(&r, &error);
     int status = ready ? EXIT_SUCCESS : cli_fail(&usage, error.message);
     for (int i = optind; ready && i < argc; i++) {
-        if (!handle_file(&r, argv[i], &error))
+        if (!handle_path(&r, argv[i], &error))
             status = cli_fail(&usage, error.message);
-        fflush(stdout);
+        if (!(ready = cli_flush(&error)))
+            status = cli_fail(&usage, error.message);
     }
     if (r.spec.device)
         r.spec.device->methods->close(r.spec.device);

@@ -1,14 +1,12 @@
 #include "client/tools/sample.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
-#include <string.h>
 
+#include "client/lib/host/plain.h"
 #include "client/tools/data.h"
-#include "common/plan.h"
-
-enum { SHOWN = 8 };
+#include "client/tools/show.h"
+#include "common/plan/plan.h"
 
 typedef struct {
     Arena arena;
@@ -32,7 +30,7 @@ static void copy(Sample *s, void *to, const void *from, const Tensor *t) {
     require(s, device->methods->copy(device, to, from, tensor_bytes(t), &s->cause));
 }
 
-static void *host_memory(Sample *s, const Tensor *t) {
+static void *cpu_memory(Sample *s, const Tensor *t) {
     return arena_alloc(&s->arena, (size_t)tensor_span(t), (size_t)dtype_info(t->dtype)->bytes);
 }
 
@@ -47,7 +45,7 @@ static void upload(Sample *s, Tensor *t, const void *data) {
 }
 
 static void make_input(Sample *s, Tensor *t, uint64_t seed) {
-    void *data = host_memory(s, t);
+    void *data = cpu_memory(s, t);
     for (int64_t i = 0, span = tensor_span(t); i < span; i++) {
         seed = seed * 6364136223846793005u + 1442695040888963407u; /* Knuth's generator */
         double unit = (double)(seed >> 40) / (1 << 24);
@@ -109,37 +107,10 @@ static bool take_incoming(Sample *s, Tensor *inputs) {
     return any;
 }
 
-static int64_t count_elements(const Tensor *t) {
-    int64_t count = tensor_span(t) > 0;
-    for (int d = 0; d < t->rank; d++)
-        count *= t->sizes[d];
-    return count;
-}
-
-/* In row-major order. */
-static double element(const Tensor *t, const void *data, int64_t position) {
-    int64_t offset = 0;
-    for (int d = t->rank - 1; d >= 0; position /= t->sizes[d--])
-        offset += position % t->sizes[d] * t->strides[d];
-    return dtype_read(t->dtype, data, offset);
-}
-
-static void print_values(Sample *s, const Tensor *t, const void *data) {
-    int64_t count = count_elements(t);
-    double sum = 0;
-    printf("%s =", tensor_text(&s->arena, t));
-    for (int64_t i = 0; i < count; i++) {
-        sum += element(t, data, i);
-        if (i < SHOWN)
-            printf(" %.6g", element(t, data, i));
-    }
-    printf("%s (sum %.9g)\n", count > SHOWN ? " ..." : "", sum);
-}
-
 static void *print_tensor(Sample *s, const Tensor *t) {
-    void *data = host_memory(s, t);
+    void *data = cpu_memory(s, t);
     copy(s, data, tensor_data(t), t);
-    print_values(s, t, data);
+    show_values(&s->arena, t, data);
     return data;
 }
 
@@ -147,20 +118,8 @@ static void *print_tensor(Sample *s, const Tensor *t) {
 static void print_result(Sample *s, const Tensor *t) {
     const void *data = t->dtype ? print_tensor(s, t) : NULL;
     Tensor expected = s->data.at == s->data.end ? (Tensor){0} : data_next(&s->data);
-    if (!data || !expected.dtype)
-        return;
-    if (t->rank != expected.rank ||
-        memcmp(t->sizes, expected.sizes, (size_t)t->rank * sizeof(int64_t)) != 0)
-        arena_fail(&s->arena, ERROR_INVALID, "the data expects %s",
-                   tensor_text(&s->arena, &expected));
-    double largest = 0;
-    for (int64_t i = 0, count = count_elements(t); i < count; i++) {
-        double a = element(t, data, i), b = element(&expected, expected.memory.data, i);
-        largest = fmax(largest, isnan(a) != isnan(b) ? INFINITY : fabs(a - b));
-    }
-    printf("  expected: ");
-    print_values(s, &expected, expected.memory.data);
-    printf("  largest difference: %.6g\n", largest);
+    if (data && expected.dtype)
+        show_difference(&s->arena, t, data, &expected);
 }
 
 /* NULL for a backward to which the data gives no gradient. */

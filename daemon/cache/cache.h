@@ -21,6 +21,7 @@ typedef struct {
 
 /* NULL only if memory is short. */
 Cache *cache_open(const char *dir, int64_t max_bytes);
+/* What has not been flushed is lost. */
 void cache_close(Cache *cache);
 
 /* For any thread. */
@@ -70,7 +71,7 @@ bool cache_find_graph(const CacheView *view, CacheEntry *entry);
 bool cache_has_graph(const CacheView *view, const Key *key);
 /* Checks some of the entries that follow a key. With `exporting` it stops at a sound one, which it
  * seals into the slice; without, it drops the damaged. */
-Gcd__Slice *cache_walk(const CacheView *view, const char *after, bool exporting);
+Gcd__Slice *cache_scan(const CacheView *view, const char *after, bool exporting);
 
 void cache_stats(const CacheView *view, Gcd__Stats *stats);
 void stats_add(Arena *arena, Gcd__Stats *stats, const char *name, int64_t value);

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "common/dtype.h"
-#include "common/graph.h"
+#include "common/graph/graph.h"
 
 enum { MOST_LINES = 10, MOST_COLUMNS = 160 };
 

@@ -19,6 +19,19 @@ static Bytes bytes_of(const char *string) {
     return (Bytes){strlen(string), (uint8_t *)string};
 }
 
+/* Of what describes an entry. A hit reads none of that, so it has a checksum of its own. */
+static Key description_checksum(const CacheEntry *entry) {
+    uint64_t calls = entry->calls;
+    const Bytes parts[] = {bytes_of(entry->key.hex),
+                           bytes_of(entry->target),
+                           bytes_of(entry->request),
+                           {sizeof calls, (uint8_t *)&calls}};
+    Key checksum = key_of_bytes(parts, COUNT_OF(parts));
+    for (size_t i = 0; i < entry->kernels; i++)
+        checksum = checksum_of(&checksum, bytes_of(entry->sources[i]), NULL, 0);
+    return checksum;
+}
+
 /* Storing */
 
 /* A damaged index can take a row without complaint, and then not find it. */
@@ -34,7 +47,8 @@ static void require_findable(Database *db, const CacheEntry *entry) {
 static void write_entry(Database *db, void *context) {
     static const char kernel[] =
         "INSERT INTO kernels VALUES (?1, ?2, ?3, ?4) ON CONFLICT (key) DO UPDATE "
-        "SET checksum = ?2, binary = ?3, source = ?4 WHERE checksum != ?2 OR binary != ?3";
+        "SET checksum = ?2, binary = ?3, source = ?4 "
+        "WHERE checksum != ?2 OR binary != ?3 OR source != ?4";
     const CacheEntry *entry = context;
     const char *key = entry->key.hex;
     Key checksum = checksum_of(&entry->key, entry->artifact, entry->kernel_keys, entry->kernels);
@@ -42,6 +56,8 @@ static void write_entry(Database *db, void *context) {
                  (int64_t)entry->calls, entry->compile_seconds, cache_now());
     database_run(db, "REPLACE INTO artifacts VALUES (?, ?, ?, ?)", "ttbb", key, checksum.hex,
                  entry->artifact, bytes_of(entry->request));
+    checksum = description_checksum(entry);
+    database_run(db, "REPLACE INTO descriptions VALUES (?, ?)", "tt", key, checksum.hex);
     database_run(db, "DELETE FROM graph_kernels WHERE graph = ?", "t", key);
     if (entry->was_damaged)
         cache_note_loss(db, key, "damaged");
@@ -150,7 +166,19 @@ bool cache_has_graph(const CacheView *view, const Key *key) {
         view->db, database_query(view->db, "SELECT 1 FROM graphs WHERE key = ?", "t", key->hex));
 }
 
-/* Walking */
+/* Reading all of an entry */
+
+/* Release 0.1.0 stored no such checksum. Its request can still be held against its target. */
+static bool is_well_described(const CacheView *view, const CacheEntry *entry) {
+    sqlite3_stmt *row = database_query(view->db, "SELECT checksum FROM descriptions WHERE key = ?",
+                                       "t", entry->key.hex);
+    if (database_row(view->db, row))
+        return !strcmp(description_checksum(entry).hex, database_text(view->db, row, 0));
+    const char *start = arena_format(view->arena, "# target %s", entry->target);
+    size_t length = strlen(start);
+    return !strncmp(entry->request, start, length) &&
+           (entry->request[length] == ',' || entry->request[length] == '\n');
+}
 
 bool cache_read_whole(const CacheView *view, CacheEntry *entry) {
     static const char sql[] =
@@ -168,42 +196,7 @@ bool cache_read_whole(const CacheView *view, CacheEntry *entry) {
                              entry->kernel_keys[i].hex);
         entry->sources[i] = database_row(view->db, row) ? cache_keep_text(view, row, 0) : "";
     }
+    sound = sound && entry->request && is_well_described(view, entry);
     cache_require_read(view);
     return sound;
-}
-
-static void drop_damaged(const CacheView *view, const Key *key) {
-    Error error;
-    if (!cache_evict(view->cache, key, "damaged", &error))
-        arena_raise(view->arena, &error);
-    cache_count(view->cache, COUNTER_damaged, 1);
-}
-
-Gcd__Slice *cache_walk(const CacheView *view, const char *after, bool exporting) {
-    enum { SLICE_BYTES = 16 << 20 };
-    static const char sql[] =
-        "SELECT key FROM graphs g WHERE key > ?2 AND " IS_VISIBLE " ORDER BY key";
-    Gcd__Slice *slice = MESSAGE(view->arena, slice);
-    sqlite3_stmt *row = database_query(view->db, sql, "it", view->user, after);
-    while (database_row(view->db, row)) {
-        CacheEntry entry = {0};
-        const char *key = cache_keep_text(view, row, 0);
-        if (!key_parse(&entry.key, key) || strcmp(key, after) <= 0) {
-            if (!view->db->error.code)
-                error_set(&view->db->error, ERROR_INVALID, "its keys are damaged");
-            break;
-        }
-        bool sound = cache_read_whole(view, &entry);
-        ++*(sound ? &slice->sound : &slice->damaged);
-        if (sound && exporting)
-            slice->entry = record_seal(view->arena, &entry, NULL);
-        else if (!sound && !exporting)
-            drop_damaged(view, &entry.key);
-        if (slice->entry.len || view->arena->reserved > SLICE_BYTES) {
-            slice->last_key = (char *)key;
-            break;
-        }
-    }
-    cache_require_read(view);
-    return slice;
 }

@@ -4,7 +4,10 @@
 #include "common/log.h"
 #include "daemon/cache/internal.h"
 
-enum { SLICE = 32 /* entries that one transaction drops */ };
+enum {
+    SLICE = 32, /* entries that one transaction drops */
+    MAX_LOSSES = 1000,
+};
 static const double TRIM_SECONDS = 0.2; /* for which a store may have to wait */
 
 int64_t cache_disk_bytes(const Cache *cache) {
@@ -18,6 +21,13 @@ int64_t cache_budget(const Cache *cache) {
     return cache->max_bytes - index - (log < most_log ? log : most_log);
 }
 
+/* Sixteen digits of a key are enough to tell a loss by. */
+void cache_note_loss(Database *db, const char *key, const char *cause) {
+    database_run(db, "INSERT INTO losses VALUES (substr(?, 1, 16), ?)", "tt", key, cause);
+    database_run(db, "DELETE FROM losses WHERE rowid <= last_insert_rowid() - ?", "i",
+                 (int64_t)MAX_LOSSES);
+}
+
 static void drop(Database *db, const char *key, const char *cause) {
     static const char *const steps[] = {
         ("DELETE FROM kernels WHERE key IN (SELECT kernel FROM graph_kernels WHERE graph = ?1) AND "
@@ -25,6 +35,7 @@ static void drop(Database *db, const char *key, const char *cause) {
         "DELETE FROM graph_kernels WHERE graph = ?",
         "DELETE FROM requesters WHERE graph = ?",
         "DELETE FROM artifacts WHERE key = ?",
+        "DELETE FROM descriptions WHERE key = ?",
         "DELETE FROM graphs WHERE key = ?",
     };
     cache_note_loss(db, key, cause);
@@ -52,7 +63,8 @@ static void drop_oldest(Database *db, void *context) {
         sqlite3_stmt *row = database_query(db, "SELECT key FROM graphs ORDER BY last_used", "");
         if (!database_row(db, row)) { /* what is left belongs to no entry */
             database_execute(db, "DELETE FROM kernels; DELETE FROM graph_kernels;"
-                                 "DELETE FROM artifacts; DELETE FROM requesters");
+                                 "DELETE FROM artifacts; DELETE FROM requesters;"
+                                 "DELETE FROM descriptions");
             break;
         }
         Key key;

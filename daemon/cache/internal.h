@@ -1,4 +1,4 @@
-/* What the files of the cache share. */
+/* What the files of the cache share. Each uses only those that are listed before it. */
 #pragma once
 
 #include <limits.h>
@@ -46,12 +46,12 @@ struct Cache {
 /* A condition on the rows of `graphs g`, whose parameter ?1 is a view's user. */
 #define IS_VISIBLE "(?1 < 0 OR EXISTS (SELECT 1 FROM requesters WHERE graph = g.key AND user = ?1))"
 
-/* cache.c */
+/* storage.c */
 
 /* Makes a change in one transaction, unless the connection fails. It may be called twice. */
 bool cache_write(Cache *cache, void (*change)(Database *db, void *context), void *context,
                  Error *error);
-/* Warns once for each stretch of trouble. NULL ends one. */
+/* Warns once for each period of trouble. NULL ends one. */
 void cache_set_trouble(Cache *cache, const Error *error);
 /* Fails the arena if the view's connection has failed. */
 void cache_require_read(const CacheView *view);
@@ -63,27 +63,24 @@ bool cache_empty_file(const Cache *cache, const char *suffix);
 /* Seconds since 1970, with their fraction. */
 double cache_now(void);
 
-/* entries.c */
-
-/* With its target, request and sources. False if it is absent or damaged. */
-bool cache_read_whole(const CacheView *view, CacheEntry *entry);
-char *cache_keep_text(const CacheView *view, sqlite3_stmt *row, int column);
-
-/* why.c */
+/* evict.c */
 
 /* Within a change: notes why an entry is gone, as "evicted" or "damaged". */
 void cache_note_loss(Database *db, const char *key, const char *cause);
-
-/* ledger.c */
-
-/* Those in the file, plus those that have yet to be written. It must be a view's first read. */
-void cache_read_counts(Cache *cache, Database *db, int64_t counts[COUNTER_COUNT]);
-
-/* evict.c */
-
 int64_t cache_disk_bytes(const Cache *cache);
 /* What the cap leaves for the database itself. */
 int64_t cache_budget(const Cache *cache);
 /* Evicts the least recently used entries until the files fit the cap. False if that takes long, and
  * it must be called again. */
 bool cache_trim(Cache *cache);
+
+/* ledger.c */
+
+/* Those in the file, plus those that have yet to be written. It must be a view's first read. */
+void cache_read_counts(Cache *cache, Database *db, int64_t counts[COUNTER_COUNT]);
+
+/* entries.c */
+
+/* With its target, request and sources. False if it is absent or damaged. */
+bool cache_read_whole(const CacheView *view, CacheEntry *entry);
+char *cache_keep_text(const CacheView *view, sqlite3_stmt *row, int column);

@@ -1,10 +1,12 @@
 #include "daemon/cache/key.h"
 
+#include <inttypes.h>
 #include <sodium.h>
 #include <string.h>
 
 #include "build_info.h"
-#include "common/graph.h"
+#include "common/abilities.h"
+#include "common/graph/graph.h"
 
 Key key_of_bytes(const Bytes *parts, size_t count) {
     crypto_generichash_state state;
@@ -31,8 +33,16 @@ char *key_request_text(Arena *arena, const Graph *graph, const Options *options)
     Text text = text_new(arena);
     text_add(&text, "# target %s%s%s\n", options->target, options->hosted ? ", hosted" : "",
              options->wide_index ? ", wide index" : "");
+    if (options->abilities) {
+        text_put(&text, "# abilities");
+        abilities_print(&text, options->abilities);
+        text_put(&text, "\n");
+    }
     for (size_t i = 0; i < options->n_unaligned; i++)
         text_add(&text, "# input %u is unaligned\n", options->unaligned[i]);
+    for (size_t i = 0; i < options->n_bounds; i++)
+        if (options->bounds[i] > 0)
+            text_add(&text, "# symbol %zu is at most %" PRId64 "\n", i, options->bounds[i]);
     for (size_t i = 0; i < options->n_incoming; i++)
         text_add(&text, "# differentiable output %u gets a gradient\n", options->incoming[i]);
     for (size_t i = 0; i < options->n_skips; i++) {

@@ -5,19 +5,6 @@
 
 enum { MAX_JOBS = 1000 /* labels kept for each user */ };
 
-const char *counter_name(Counter counter) {
-#define X(name) #name,
-    static const char *const names[] = {COUNTERS(X)};
-#undef X
-    return names[counter];
-}
-
-void cache_count(Cache *cache, Counter counter, int64_t amount) {
-    uv_mutex_lock(&cache->noting);
-    cache->counts[counter] += amount;
-    uv_mutex_unlock(&cache->noting);
-}
-
 /* NULL if there is no room, which only makes an entry seem less used. */
 static Use *use_of(Cache *cache, const Requester *requester, const Key *key) {
     for (Use *use = &cache->uses[cache->uses_taken]; use < &cache->uses[cache->use_count]; use++)
@@ -75,36 +62,36 @@ typedef struct {
     int64_t counts[COUNTER_COUNT];
     const Use *uses;
     size_t use_count;
-} Batch;
+} Pending;
 
-static void write_batch(Database *db, void *context) {
+static void write_pending(Database *db, void *context) {
     static const char add[] = "INSERT INTO counters VALUES (?1, ?2) "
                               "ON CONFLICT (name) DO UPDATE SET value = value + ?2";
-    const Batch *batch = context;
+    const Pending *pending = context;
     for (Counter c = 0; c < COUNTER_COUNT; c++)
-        if (batch->counts[c])
-            database_run(db, add, "ti", counter_name(c), batch->counts[c]);
-    for (size_t i = 0; i < batch->use_count; i++)
-        write_use(db, &batch->uses[i]);
+        if (pending->counts[c])
+            database_run(db, add, "ti", counter_name(c), pending->counts[c]);
+    for (size_t i = 0; i < pending->use_count; i++)
+        write_use(db, &pending->uses[i]);
 }
 
 /* What has collected so far is forgotten if the change is made, and else kept for the next time. */
-static bool settle(Cache *cache, void (*change)(Database *db, void *batch), Error *error) {
-    Batch batch = {.uses = cache->uses};
+static bool settle(Cache *cache, void (*change)(Database *db, void *pending), Error *error) {
+    Pending pending = {.uses = cache->uses};
     uv_mutex_lock(&cache->flushing);
     uv_mutex_lock(&cache->noting);
-    memcpy(batch.counts, cache->counts, sizeof batch.counts);
-    batch.use_count = cache->uses_taken = cache->use_count;
+    memcpy(pending.counts, cache->counts, sizeof pending.counts);
+    pending.use_count = cache->uses_taken = cache->use_count;
     uv_mutex_unlock(&cache->noting);
 
-    bool written = cache_write(cache, change, &batch, error);
+    bool written = cache_write(cache, change, &pending, error);
 
     uv_mutex_lock(&cache->noting);
     if (written) {
         for (Counter c = 0; c < COUNTER_COUNT; c++)
-            cache->counts[c] -= batch.counts[c];
-        cache->use_count -= batch.use_count;
-        memmove(cache->uses, &cache->uses[batch.use_count], cache->use_count * sizeof(Use));
+            cache->counts[c] -= pending.counts[c];
+        cache->use_count -= pending.use_count;
+        memmove(cache->uses, &cache->uses[pending.use_count], cache->use_count * sizeof(Use));
     }
     cache->uses_taken = 0;
     uv_mutex_unlock(&cache->noting);
@@ -114,12 +101,12 @@ static bool settle(Cache *cache, void (*change)(Database *db, void *batch), Erro
 
 bool cache_flush(Cache *cache) {
     Error ignored;
-    settle(cache, write_batch, &ignored);
+    settle(cache, write_pending, &ignored);
     return cache_trim(cache);
 }
 
-static void write_zeros(Database *db, void *batch) {
-    write_batch(db, batch);
+static void write_zeros(Database *db, void *pending) {
+    write_pending(db, pending);
     database_execute(db, "DELETE FROM counters; DELETE FROM jobs");
 }
 

@@ -2,7 +2,7 @@
 
 #include <sodium.h>
 
-#include "common/graph.h"
+#include "common/graph/graph.h"
 
 static void make_seal(uint8_t seal[SEAL_BYTES], Bytes sealed, const Secret *secret) {
     crypto_generichash(seal, SEAL_BYTES, sealed.data + SEAL_BYTES, sealed.len - SEAL_BYTES,

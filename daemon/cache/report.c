@@ -1,7 +1,7 @@
 /* What gcd-stat asks of the cache. */
 #include <string.h>
 
-#include "common/plan.h"
+#include "common/plan/plan.h"
 #include "daemon/cache/internal.h"
 
 void stats_add(Arena *arena, Gcd__Stats *stats, const char *name, int64_t value) {

@@ -32,7 +32,9 @@ static const char *const migrations[] = {
 /* Tables that an earlier release can ignore come without a new version, so that it can go on
  * sharing the file. */
 static const char additions[] =
-    "CREATE TABLE IF NOT EXISTS losses (key TEXT NOT NULL, cause TEXT NOT NULL)";
+    "CREATE TABLE IF NOT EXISTS losses (key TEXT NOT NULL, cause TEXT NOT NULL);"
+    "CREATE TABLE IF NOT EXISTS descriptions (key TEXT PRIMARY KEY, checksum TEXT NOT NULL)"
+    "  WITHOUT ROWID";
 
 enum { LATEST = COUNT_OF(migrations) };
 

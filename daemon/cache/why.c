@@ -7,15 +7,6 @@
 #include "daemon/cache/difference.h"
 #include "daemon/cache/internal.h"
 
-enum { MAX_LOSSES = 1000 };
-
-/* Sixteen digits of a key are enough to tell a loss by. */
-void cache_note_loss(Database *db, const char *key, const char *cause) {
-    database_run(db, "INSERT INTO losses VALUES (substr(?, 1, 16), ?)", "tt", key, cause);
-    database_run(db, "DELETE FROM losses WHERE rowid <= last_insert_rowid() - ?", "i",
-                 (int64_t)MAX_LOSSES);
-}
-
 static const char *loss_of(const CacheView *view, const char *key) {
     static const char sql[] =
         "SELECT cause = 'damaged' FROM losses WHERE key = substr(?, 1, 16) ORDER BY rowid DESC";
@@ -121,7 +112,7 @@ static void explain(const CacheView *view, Text *text, const Miss *miss) {
 }
 
 static void list_departures(Text *text, const int64_t counts[COUNTER_COUNT]) {
-    static const char prefix[] = "via_aot_";
+    static const char prefix[] = DEPARTURE_PREFIX;
     const char *heading = "\nGraphs that left the direct route\n";
     for (Counter c = 0; c < COUNTER_COUNT; c++) {
         if (!counts[c] || strncmp(counter_name(c), prefix, strlen(prefix)) != 0)

@@ -2,17 +2,22 @@
 
 #include <string.h>
 
-#include "common/plan.h"
+#include "common/plan/plan.h"
 #include "daemon/compiler/grad/grad.h"
 #include "daemon/compiler/lower/lower.h"
+#include "daemon/compiler/lower/op_table.h"
 #include "daemon/compiler/observer.h"
 #include "daemon/compiler/passes/passes.h"
+#include "daemon/compiler/schedule/choose.h"
 
 typedef struct {
     const char *name;
-    void (*run)(Program *p);
+    void (*run)(Ir *ir);
     Subsystem subsystem;
+    bool unrehearsed; /* see rehearse() */
 } Stage;
+
+static void split_off_backward(Ir *ir);
 
 /* These see the whole graph. */
 static const Stage joint_stages[] = {
@@ -26,92 +31,97 @@ static const Stage joint_stages[] = {
     {"fold", fold, SUBSYSTEM_POST_GRAD},
     {"cse", cse, SUBSYSTEM_POST_GRAD},
     {"dead_code", dead_code, SUBSYSTEM_POST_GRAD},
-    {"partition", partition, SUBSYSTEM_POST_GRAD},
+    {"partition", split_off_backward, SUBSYSTEM_POST_GRAD},
     {0},
 };
 
 /* These see forward, and then backward. Fusion and the plan follow them. */
 static const Stage final_stages[] = {
-    {"split_reductions", split_reductions, SUBSYSTEM_POST_GRAD},
+    {"few_queries", few_queries, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
+    {"thin_products", thin_products, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
+    {"split_reductions", split_reductions, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
     {"place_operands", place_operands, NO_SUBSYSTEM},
+    {"in_place", write_in_place, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
     {"make_writes", make_writes, NO_SUBSYSTEM},
-    {"cse", cse, SUBSYSTEM_POST_GRAD},
+    {"cse", cse, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
     {"dead_code", dead_code, SUBSYSTEM_POST_GRAD},
     {"elide_copies", elide_copies, SUBSYSTEM_POST_GRAD},
     {0},
 };
 
-static void verify(void *p) {
-    ir_verify(p);
+static Fusion *make_groups(Ir *ir) {
+    ir->session->subsystem = SUBSYSTEM_FUSION;
+    Fusion *fusion = choose_stored(ir);
+    fuse(fusion, schedule_adopt);
+    join_products(fusion);
+    return fusion;
 }
 
-static void check_skip(const Job *job, const Gcd__Skip *skip) {
-    Text known = text_new(job->arena);
-    for (int tally = 0; tally < TALLIES; tally++) {
-        const char *name = job_tally_name(tally);
-        if (name && !strcmp(name, skip->pass))
-            return;
-        text_add(&known, name ? " %s" : "%s", name ? name : "; and the subsystems:");
-    }
-    arena_fail(job->arena, ERROR_INVALID, "unknown pass to skip; the passes are:%s", known.data);
+/* The partition asks of each node whether forward will store it. So a rehearsal leaves out the
+ * stages that put other nodes in the place of stored ones. */
+static Fusion *rehearse(Ir *copy) {
+    for (const Stage *stage = final_stages; stage->name; stage++)
+        if (!stage->unrehearsed)
+            stage->run(copy);
+    return make_groups(copy);
 }
 
-static void count_passes(const Job *job, Artifact *artifact) {
+static void split_off_backward(Ir *ir) {
+    partition(ir, rehearse);
+}
+
+static void verify(void *ir) {
+    ir_verify(ir);
+}
+
+static void count_passes(const Session *session, Artifact *artifact) {
     for (int i = 0; i < TALLIES; i++) {
-        const Tally *tally = &job->tallies[i];
-        Gcd__PassCount *count = MESSAGE(job->arena, pass_count);
-        if (!(count->name = (char *)job_tally_name(i)))
+        const Tally *tally = &session->tallies[i];
+        Gcd__PassCount *count = MESSAGE(session->arena, pass_count);
+        if (!(count->name = (char *)session_tally_name(i)))
             continue;
         count->applications = tally->applications;
         count->skipped_pass = (char *)(tally->skipped_pass ? tally->skipped_pass : "");
         count->skipped_call = (uint32_t)tally->skipped_call;
-        ADD(job->arena, artifact, passes, count);
+        ADD(session->arena, artifact, passes, count);
     }
 }
 
-static void run_stages(Program *p, const Stage *stages, Observer *observer) {
+static void run_stages(Ir *ir, const Stage *stages, Observer *observer) {
     for (const Stage *stage = stages; stage->name; stage++) {
         Error error;
-        p->job->subsystem = stage->subsystem;
-        stage->run(p);
-        if (!arena_try(p->arena, verify, p, &error)) {
+        ir->session->subsystem = stage->subsystem;
+        stage->run(ir);
+        if (!arena_try(ir->arena, verify, ir, &error)) {
             error_wrap(&error, "after %s", stage->name);
-            arena_raise(p->arena, &error);
+            arena_raise(ir->arena, &error);
         }
-        observe_stage(observer, p, stage->name);
+        observe_stage(observer, ir, stage->name);
     }
 }
 
-static Plan *finish(Program *p, Assembly *assembly, Observer *observer) {
-    run_stages(p, final_stages, observer);
-    p->job->subsystem = SUBSYSTEM_FUSION;
-    Fusion *fusion = choose_stored(p);
-    fuse(fusion);
+static Plan *finish(Ir *ir, Assembly *assembly, Observer *observer) {
+    run_stages(ir, final_stages, observer);
+    Fusion *fusion = make_groups(ir);
     fusion_verify(fusion);
     observe_fusion(observer, fusion);
-    Plan *plan = plan_program(fusion, assembly);
+    Plan *plan = make_plan(fusion, assembly);
     observe_work(observer, fusion);
     return plan;
 }
 
 static Compilation run(Arena *arena, const Graph *graph, const Options *options,
                        Observer *observer) {
-    Error error;
-    Job *job = NEW(arena, Job);
-    *job = (Job){arena, graph, options, target_named(options->target, &error), {arena}};
-    if (!job->target)
-        arena_raise(arena, &error);
-    for (size_t i = 0; i < options->n_skips; i++)
-        check_skip(job, options->skips[i]);
+    Session *session = session_new(arena, graph, options);
     observe_graph(observer, graph);
 
-    Program *p = ir_program(job);
-    run_stages(p, joint_stages, observer);
+    Ir *ir = ir_new(session);
+    run_stages(ir, joint_stages, observer);
     Artifact *artifact = MESSAGE(arena, artifact);
     Assembly assembly = {artifact};
-    artifact->forward = finish(p, &assembly, observer);
-    artifact->backward = p->backward ? finish(p->backward, &assembly, observer) : NULL;
-    count_passes(job, artifact);
+    artifact->forward = finish(ir, &assembly, observer);
+    artifact->backward = ir->backward ? finish(ir->backward, &assembly, observer) : NULL;
+    count_passes(session, artifact);
     plan_validate(arena, artifact);
     observe_artifact(observer, &assembly);
     return (Compilation){artifact, assembly.sources.at};
@@ -128,6 +138,6 @@ Gcd__Inspection *compiler_inspect(Arena *arena, const Graph *graph, const Option
     return observer.inspection;
 }
 
-void compiler_list_ops(Text *text) {
-    lower_list_ops(text);
+void compiler_list_ops(Text *text, bool with_flags) {
+    op_table_print(text, with_flags);
 }

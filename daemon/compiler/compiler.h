@@ -16,4 +16,4 @@ Compilation compile(Arena *arena, const Graph *graph, const Options *options);
 Gcd__Inspection *compiler_inspect(Arena *arena, const Graph *graph, const Options *options,
                                   Text *dump);
 /* A line for each op that has a rule: its name, and "compile" or "library". */
-void compiler_list_ops(Text *text);
+void compiler_list_ops(Text *text, bool with_flags);

@@ -2,14 +2,14 @@
 
 #include <stdlib.h>
 
-#include "common/graph.h"
+#include "common/graph/graph.h"
 #include "common/log.h"
-#include "common/plan.h"
+#include "common/plan/plan.h"
 
 typedef Gcd__Inspection__Work Work;
 
-static const char *name_in(const Program *p, const char *name) {
-    return p->is_backward ? arena_format(p->arena, "backward %s", name) : name;
+static const char *name_in(const Ir *ir, const char *name) {
+    return ir->is_backward ? arena_format(ir->arena, "backward %s", name) : name;
 }
 
 /* Opens a section of the dump, if there is one. */
@@ -35,24 +35,24 @@ void observe_graph(Observer *o, const Graph *graph) {
         o->since = log_clock();
 }
 
-void observe_stage(Observer *o, const Program *p, const char *stage) {
+void observe_stage(Observer *o, const Ir *ir, const char *stage) {
     if (o)
-        end_stage(o, name_in(p, stage));
-    if (o && section(o, name_in(p, stage)))
-        ir_print(o->dump, p);
+        end_stage(o, name_in(ir, stage));
+    if (o && section(o, name_in(ir, stage)))
+        ir_print(o->dump, ir);
 }
 
 void observe_fusion(Observer *o, const Fusion *f) {
     if (o)
-        end_stage(o, name_in(f->p, "fuse"));
-    if (o && section(o, name_in(f->p, "fuse")))
+        end_stage(o, name_in(f->ir, "fuse"));
+    if (o && section(o, name_in(f->ir, "fuse")))
         fusion_print(o->dump, f);
 }
 
 /* NULL for a group that does nothing. */
 static const char *name_of(const Fusion *f, const Group *group) {
     const Node *node = group->members.at[0];
-    Arena *arena = f->p->arena;
+    Arena *arena = f->ir->arena;
     switch (node->op) {
     case OP_MATMUL: return "cuBLASLt";
     case OP_OPAQUE: return arena_format(arena, "PyTorch's %s", node->with.opaque->op);
@@ -71,7 +71,7 @@ static int by_value(const void *a, const void *b) {
 /* The calls behind a group's members, and behind what it computes without storing. `visitors` has,
  * by node id, the last group that came to it. */
 static void find_calls(const Fusion *f, const Group *group, const Group **visitors, Work *work) {
-    Arena *arena = f->p->arena;
+    Arena *arena = f->ir->arena;
     Nodes nodes = {0};
     EACH (member, group->members)
         PUSH(arena, nodes, member);
@@ -106,7 +106,7 @@ static void draw(Text *text, const Fusion *f) {
                      op_info(member->op)->name, member->call, member->origin);
         text_put(text, "  }\n");
     }
-    EACH (node, f->p->nodes) {
+    EACH (node, f->ir->nodes) {
         if (node->op == OP_INPUT)
             text_add(text, "  n%d [label=\"input %d\", shape=ellipse]\n", node->id,
                      node->with.position);
@@ -124,18 +124,18 @@ static void draw(Text *text, const Fusion *f) {
 void observe_work(Observer *o, const Fusion *f) {
     if (!o)
         return;
-    end_stage(o, name_in(f->p, "emit"));
-    const Group **visitors = NEW_ARRAY(o->arena, const Group *, f->p->nodes.count);
+    end_stage(o, name_in(f->ir, "emit"));
+    const Group **visitors = NEW_ARRAY(o->arena, const Group *, f->ir->nodes.count);
     EACH (group, f->groups) {
         Work *work = MESSAGE(o->arena, inspection__work);
         if (!(work->name = (char *)name_of(f, group)))
             continue;
-        work->backward = f->p->is_backward;
+        work->backward = f->ir->is_backward;
         work->apart = (char *)(group->apart ? group->apart : "");
         find_calls(f, group, visitors, work);
         ADD(o->arena, o->inspection, work, work);
     }
-    if (section(o, name_in(f->p, "picture")))
+    if (section(o, name_in(f->ir, "picture")))
         draw(o->dump, f);
     o->since = log_clock();
 }

@@ -12,7 +12,7 @@ typedef struct Observer {
 } Observer;
 
 void observe_graph(Observer *observer, const Graph *graph);
-void observe_stage(Observer *observer, const Program *p, const char *stage);
+void observe_stage(Observer *observer, const Ir *ir, const char *stage);
 void observe_fusion(Observer *observer, const Fusion *f);
 /* After the fusion has been planned, and its kernels have names. */
 void observe_work(Observer *observer, const Fusion *f);

@@ -1,28 +1,55 @@
 #include "daemon/compiler/target.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/arena.h"
 
-/* From the CUDA programming guide's table of compute capabilities. The emulator takes sm_90's
- * limits, so that it runs the very kernels that an H100 would. */
-static const Target targets[] = {
-    {"sm_80", false, 108, 2048, 1024, 65536},  {"sm_86", false, 84, 1536, 1024, 65536},
-    {"sm_87", false, 16, 1536, 1024, 65536},   {"sm_89", false, 142, 1536, 1024, 65536},
-    {"sm_90", false, 132, 2048, 1024, 65536},  {"sm_100", false, 148, 2048, 1024, 65536},
-    {"sm_103", false, 160, 2048, 1024, 65536}, {"sm_120", false, 188, 1536, 1024, 65536},
-    {"sm_121", false, 48, 1536, 1024, 65536},  {"emu", true, 132, 2048, 1024, 65536},
+enum { FIRST = 80, LAST = 299, EMULATED = 90 }; /* compute capabilities */
+enum { LARGE = 64 };                            /* processors */
+
+/* From the CUDA programming guide's table of compute capabilities, in rising order. */
+static const Target rows[] = {
+    {80, 108, 2048, 1024, 65536},  {86, 84, 1536, 1024, 65536},  {87, 16, 1536, 1024, 65536},
+    {89, 142, 1536, 1024, 65536},  {90, 132, 2048, 1024, 65536}, {100, 148, 2048, 1024, 65536},
+    {103, 160, 2048, 1024, 65536}, {110, 20, 1536, 1024, 65536}, {120, 188, 1536, 1024, 65536},
+    {121, 48, 1536, 1024, 65536},
 };
 
+static Target targets[LAST - FIRST + 2]; /* each capability, and then the emulator */
+
+/* A card without a row takes that of the nearest large card below it.
+ * The emulator takes sm_90's, so that it runs the very kernels that an H100 would. */
+static void fill_targets(void) {
+    for (int capability = FIRST; capability <= LAST; capability++) {
+        Target *target = &targets[capability - FIRST];
+        for (size_t i = 0; i < COUNT_OF(rows); i++)
+            if (rows[i].capability == capability ||
+                (rows[i].capability < capability && rows[i].processors >= LARGE))
+                *target = rows[i];
+        target->capability = capability;
+        snprintf(target->name, sizeof target->name, "sm_%d", capability);
+    }
+    Target *emulator = &targets[COUNT_OF(targets) - 1];
+    *emulator = targets[EMULATED - FIRST];
+    emulator->emulated = true;
+    snprintf(emulator->name, sizeof emulator->name, "emu");
+}
+
 const Target *target_named(const char *name, Error *error) {
-    char known[COUNT_OF(targets) * 16];
-    size_t length = 0;
-    for (size_t i = 0; i < COUNT_OF(targets); i++) {
+    static pthread_once_t filled = PTHREAD_ONCE_INIT;
+    pthread_once(&filled, fill_targets);
+    for (size_t i = 0; i < COUNT_OF(targets); i++)
         if (!strcmp(targets[i].name, name))
             return &targets[i];
-        length += (size_t)snprintf(known + length, sizeof known - length, " %s", targets[i].name);
-    }
-    error_set(error, ERROR_UNSUPPORTED, "unknown target '%.40s'; the targets are:%s", name, known);
+    char known[COUNT_OF(rows) * 16];
+    size_t length = 0;
+    for (size_t i = 0; i < COUNT_OF(rows); i++)
+        length +=
+            (size_t)snprintf(known + length, sizeof known - length, " sm_%d", rows[i].capability);
+    error_set(error, ERROR_UNSUPPORTED,
+              "unknown target '%.40s'; the targets are:%s emu, and any other card after sm_%d",
+              name, known, FIRST);
     return NULL;
 }

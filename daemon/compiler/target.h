@@ -4,11 +4,12 @@
 #include "common/error.h"
 
 typedef struct {
-    const char *name;
-    bool emulated;
+    int capability; /* 90 for sm_90 */
     int processors; /* of the architecture's largest card; steers only how work is spread */
     int threads_per_processor, threads_per_block;
     int registers_per_block; /* 32 bits each */
+    char name[16];
+    bool emulated;
 } Target;
 
 /* NULL, with an error that lists the targets, if there is none of that name. */

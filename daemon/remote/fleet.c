@@ -11,10 +11,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/file.h"
 #include "common/log.h"
+#include "common/system/file.h"
 #include "daemon/remote/redis.h"
-#include "daemon/server/workers.h"
+#include "daemon/workers/workers.h"
 
 #define ENTRY "gcd:entry:%s"
 #define LEASE "gcd:lease:%s"

@@ -1,5 +1,5 @@
-/* The second tier: entries that the daemons of many hosts share on a Redis or Valkey server. They
- * are signed with a key that only those daemons have, so the server need not be trusted.
+/* The second tier: entries that the daemons of many machines share on a Redis or Valkey server.
+ * They are signed with a key that only those daemons have, so the server need not be trusted.
  *
  * A daemon that misses takes a lease on the key, and the others wait for its entry. The lease only
  * saves work: whatever goes wrong with it or the server, the daemon compiles the graph itself.

@@ -71,14 +71,15 @@ static bool bind_socket(Address *address, const Config *config, Error *error) {
     unlink(path);
     address->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     mode_t mask = umask(config->is_shared ? 0117 : 0177);
-    bool bound = address->socket >= 0 && places_bind(address->socket, path) == 0;
+    bool bound = address->socket >= 0 && paths_bind(address->socket, path) == 0;
     umask(mask);
     if (!bound)
         return error_set(error, ERROR_SYSTEM, "cannot bind %s: %s", path, strerror(errno));
     if (config->is_shared && lchown(path, (uid_t)-1, config->group) != 0)
         return error_set(error, ERROR_SYSTEM, "cannot give %s to group %s: %s", path,
                          config->settings[SETTING_GROUP].text, strerror(errno));
-    return true;
+    return listen(address->socket, SOMAXCONN) == 0 ||
+           error_set(error, ERROR_SYSTEM, "cannot listen on %s: %s", path, strerror(errno));
 }
 
 static ino_t inode_at(const char *path) {
@@ -88,7 +89,7 @@ static ino_t inode_at(const char *path) {
 
 /* A manager sees to it that one daemon runs, and may not let it write beside the socket. */
 bool address_claim(Address *address, const Config *config, bool *taken, Error *error) {
-    memcpy(address->path, config->places.socket, sizeof address->path);
+    memcpy(address->path, config->paths.socket, sizeof address->path);
     bool claimed = (take_lock(address, taken, error) || address->managed) &&
                    (address->inherited || bind_socket(address, config, error));
     address->inode = inode_at(address->path);

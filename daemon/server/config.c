@@ -6,14 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/peers.h"
+#include "common/system/peers.h"
 
-enum { FEWEST_WORKERS = 2, USEFUL_WORKERS = 16 /* NVRTC gains little past that */ };
+enum { FEWEST_WORKERS = 2 };
 
 /* Of the two numbers that a cgroup's file may start with. It gives 0 for "max". */
 static double number_in(const char *dir, const char *name, int position) {
     char path[PATH_MAX], line[64] = "", *rest;
-    FILE *file = places_join(path, dir, name) ? fopen(path, "re") : NULL;
+    FILE *file = paths_join(path, dir, name) ? fopen(path, "re") : NULL;
     bool read = file && fgets(line, sizeof line, file);
     if (file)
         fclose(file);
@@ -63,15 +63,15 @@ static Setting default_workers(void) {
 
 static void settle_places(Config *config) {
     Error error;
-    Places *places = &config->places;
+    Paths *paths = &config->paths;
     Setting *socket = &config->settings[SETTING_SOCKET],
             *dir = &config->settings[SETTING_CACHE_DIR];
-    if (!places_find(places, config->hints, &error))
+    if (!paths_find(paths, config->hints, &error))
         arena_raise(&config->arena, &error);
-    socket->text = places->socket;
-    dir->text = places->cache_dir;
-    if (places->cache_moved)
-        dir->origin = places->cache_moved;
+    socket->text = paths->socket;
+    dir->text = paths->cache_dir;
+    if (paths->cache_moved)
+        dir->origin = paths->cache_moved;
 }
 
 static void read_settings(void *context) {

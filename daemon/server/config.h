@@ -3,15 +3,15 @@
 
 #include <sys/types.h>
 
-#include "common/places.h"
 #include "common/settings.h"
+#include "common/system/paths.h"
 #include "common/wire.h"
 
 typedef struct {
     Arena arena;
-    PlaceHints hints;                  /* from flags */
+    PathHints hints;                   /* from flags */
     Setting settings[DAEMON_SETTINGS]; /* those from flags are here beforehand */
-    Places places;
+    Paths paths;
     Gcd__Setting *shown[DAEMON_SETTINGS];
     bool is_shared; /* with `group` */
     gid_t group;

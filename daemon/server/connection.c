@@ -1,19 +1,23 @@
 /* Frames in and out, and the limits on who may hold what. Nothing is read from a client between its
  * request and the end of the reply, so one that stalls or floods holds one frame's memory and
  * nobody's time. It loses even that once somebody else needs the room. */
+#include "daemon/server/connection.h"
+
+#include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/log.h"
-#include "common/peers.h"
-#include "daemon/server/server.h"
+#include "common/system/peers.h"
 
 enum { FIRST_CAPACITY = 256 << 10, FREE_BYTES = 1 << 20 /* that anybody may hold */ };
-static const double STALL_SECONDS = 2;
+static const double STALL_SECONDS = 2, PULSE_SECONDS = 1;
 
-static void enter(Connection *c, Stage stage) {
-    c->server->queued += (stage == QUEUED) - (c->stage == QUEUED);
-    c->stage = stage;
+static void enter(Connection *c, ConnectionState state) {
+    c->server->queued += (state == QUEUED) - (c->state == QUEUED);
+    c->state = state;
     c->since = log_clock();
 }
 
@@ -51,7 +55,7 @@ static bool drop_stalled(const Connection *newcomer, size_t least_bytes) {
     Connection *stalled = NULL;
     double since = log_clock() - STALL_SECONDS;
     for (Connection *c = newcomer->server->connections; c; c = c->next) {
-        if (c != newcomer && (c->stage == READING || c->stage == WRITING) && !is_closing(c) &&
+        if (c != newcomer && (c->state == READING || c->state == WRITING) && !is_closing(c) &&
             c->held_bytes >= least_bytes && c->since < since) {
             stalled = c;
             since = c->since;
@@ -94,7 +98,7 @@ bool connection_hold_request(Connection *c, Error *error) {
 int connection_rivals(const Connection *c) {
     int count = 0;
     for (const Connection *other = c->server->connections; other; other = other->next)
-        count += other->stage == QUEUED && other->requester.user == c->requester.user &&
+        count += other->state == QUEUED && other->requester.user == c->requester.user &&
                  (c->server->config.is_shared || other->process == c->process);
     return count;
 }
@@ -110,6 +114,12 @@ void connection_queue(Connection *c) {
         return;
     }
     arena_raise(&c->arena, &error);
+}
+
+void connection_require_owner(Connection *c) {
+    if (!peer_is_trusted(c->requester.user))
+        arena_fail(&c->arena, ERROR_INVALID, "only the daemon's owner, user %u, may do that",
+                   geteuid());
 }
 
 /* Reading */
@@ -161,7 +171,7 @@ static void on_read(uv_stream_t *pipe, ssize_t count, const uv_buf_t *buffer) {
     } else if (c->received == FRAME_HEADER + c->frame.len) {
         uv_read_stop(pipe);
         enter(c, ANSWERING);
-        request_handle(c);
+        c->server->handle_request(c);
     }
 }
 
@@ -192,19 +202,25 @@ static bool admit_client(Connection *c, Error *error) {
            refuse(c, error, "connections", (size_t)server->max_connections);
 }
 
-void connection_accept(Server *server) {
+bool connection_accept(Server *server) {
     Connection *c = calloc(1, sizeof *c);
     Error error;
-    server->accept_due = !c; /* libuv does not call again while a client is left waiting */
-    if (!c)
-        return;
+    int socket = c ? accept4(server->address.socket, NULL, NULL, SOCK_CLOEXEC) : -1;
+    if (socket < 0) {
+        bool is_gone = c && (errno == EAGAIN || errno == ECONNABORTED);
+        if (!is_gone)
+            log_line(LOG_WARNING, "cannot accept a client: %s", strerror(errno));
+        free(c);
+        return is_gone;
+    }
     c->server = server;
     c->next = server->connections;
     server->connections = c;
     server->connection_count++;
     uv_pipe_init(&server->loop, &c->pipe, false);
     c->pipe.data = c;
-    if (uv_accept((uv_stream_t *)&server->listener, (uv_stream_t *)&c->pipe) != 0) {
+    if (uv_pipe_open(&c->pipe, socket) != 0) {
+        close(socket);
         connection_close(c);
     } else if (admit_client(c, &error)) {
         await_request(c);
@@ -213,6 +229,7 @@ void connection_accept(Server *server) {
         connection_fail(c, &error); /* an empty socket takes it at once */
         connection_close(c);
     }
+    return true;
 }
 
 /* Writing */
@@ -270,4 +287,16 @@ void connection_fail(Connection *c, const Error *error) {
     arena_free(&c->arena);
     forget_frame(c);
     connection_reply(c, &reply);
+}
+
+/* A socket takes so few bytes whole or not at all. */
+void connection_pulse(Connection *c) {
+    char empty_frame[FRAME_HEADER] = {0};
+    uv_buf_t buffer = uv_buf_init(empty_frame, sizeof empty_frame);
+    double now = log_clock();
+    if (!c->wants_pulse || (c->state != ANSWERING && c->state != QUEUED) || is_closing(c) ||
+        now - fmax(c->since, c->pulsed) < PULSE_SECONDS)
+        return;
+    c->pulsed = now;
+    uv_try_write((uv_stream_t *)&c->pipe, &buffer, 1);
 }

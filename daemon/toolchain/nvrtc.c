@@ -14,26 +14,29 @@ const char nvrtc_flags[] = "--std=c++17 --fmad=false --no-cache";
 #define FUNCTIONS(X) \
     X(nvrtcCreateProgram) X(nvrtcCompileProgram) X(nvrtcDestroyProgram) X(nvrtcGetErrorString) \
     X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
+    X(nvrtcGetPTXSize) X(nvrtcGetPTX) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs) \
     X(nvrtcVersion)
 // clang-format on
+
+enum { MAX_CAPABILITIES = 256 };
 
 struct Nvrtc {
 #define X(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
     FUNCTIONS(X)
 #undef X
     bool has_cache;
+    int capabilities[MAX_CAPABILITIES]; /* that it knows, in rising order; then zeros */
 };
 
-Nvrtc *nvrtc_load(const Places *places, Error *error) {
-    if (!places->nvrtc[0]) {
+Nvrtc *nvrtc_load(const Paths *paths, Error *error) {
+    if (!paths->nvrtc[0]) {
         error_set(error, ERROR_COMPILER,
                   "NVRTC was not found: install the wheel nvidia-cuda-nvrtc or a CUDA toolkit, or "
                   "set GCD_NVRTC_DIR to the directory of libnvrtc.so");
         return NULL;
     }
     /* NVRTC opens its builtins by their bare name, which finds them only if they are loaded. */
-    void *library =
-        dlopen(places->nvrtc_builtins, RTLD_NOW) ? dlopen(places->nvrtc, RTLD_NOW) : NULL;
+    void *library = dlopen(paths->nvrtc_builtins, RTLD_NOW) ? dlopen(paths->nvrtc, RTLD_NOW) : NULL;
     Nvrtc *nvrtc = library ? calloc(1, sizeof *nvrtc) : NULL;
     bool complete = nvrtc;
 #define X(name) complete = complete && (nvrtc->name = dlsym(library, #name));
@@ -45,7 +48,9 @@ Nvrtc *nvrtc_load(const Places *places, Error *error) {
         free(nvrtc);
         return NULL;
     }
-    int major = 0, minor = 0;
+    int major = 0, minor = 0, count = 0;
+    if (nvrtc->nvrtcGetNumSupportedArchs(&count) == NVRTC_SUCCESS && count <= MAX_CAPABILITIES)
+        nvrtc->nvrtcGetSupportedArchs(nvrtc->capabilities);
     nvrtc->nvrtcVersion(&major, &minor);
     nvrtc->has_cache = major * 10 + minor >= 129;
     return nvrtc;
@@ -63,12 +68,15 @@ static bool fail(const Nvrtc *nvrtc, nvrtcProgram program, nvrtcResult result, E
     return false;
 }
 
-static nvrtcResult take_cubin(const Nvrtc *nvrtc, nvrtcProgram program, Bytes *binary) {
-    nvrtcResult result = nvrtc->nvrtcGetCUBINSize(program, &binary->len);
+static nvrtcResult take_binary(const Nvrtc *nvrtc, nvrtcProgram program, bool is_ptx,
+                               Bytes *binary) {
+    nvrtcResult result =
+        (is_ptx ? nvrtc->nvrtcGetPTXSize : nvrtc->nvrtcGetCUBINSize)(program, &binary->len);
     if (result != NVRTC_SUCCESS)
         return result;
     binary->data = malloc(binary->len);
-    result = binary->data ? nvrtc->nvrtcGetCUBIN(program, (char *)binary->data)
+    result = binary->data ? (is_ptx ? nvrtc->nvrtcGetPTX
+                                    : nvrtc->nvrtcGetCUBIN)(program, (char *)binary->data)
                           : NVRTC_ERROR_OUT_OF_MEMORY;
     if (result != NVRTC_SUCCESS) {
         free(binary->data);
@@ -77,11 +85,24 @@ static nvrtcResult take_cubin(const Nvrtc *nvrtc, nvrtcProgram program, Bytes *b
     return result;
 }
 
-bool nvrtc_build(const Nvrtc *nvrtc, const char *architecture, const char *unit, Bytes *binary,
+/* The latest that NVRTC knows and the target can run. The driver compiles its PTX for a later card.
+ */
+static int choose_capability(const Nvrtc *nvrtc, const Target *target) {
+    int chosen = target->capability;
+    for (size_t i = 0; i < MAX_CAPABILITIES; i++)
+        if (nvrtc->capabilities[i] && nvrtc->capabilities[i] <= target->capability)
+            chosen = nvrtc->capabilities[i];
+    return chosen;
+}
+
+bool nvrtc_build(const Nvrtc *nvrtc, const Target *target, const char *unit, Bytes *binary,
                  Error *error) {
     char flags[sizeof nvrtc_flags + 64];
     const char *options[8];
-    snprintf(flags, sizeof flags, "--gpu-architecture=%s %s", architecture, nvrtc_flags);
+    int capability = choose_capability(nvrtc, target);
+    bool is_ptx = capability != target->capability;
+    snprintf(flags, sizeof flags, "--gpu-architecture=%s_%d %s", is_ptx ? "compute" : "sm",
+             capability, nvrtc_flags);
     int count = flags_split(flags, options, 0) - !nvrtc->has_cache; /* --no-cache is the last */
 
     nvrtcProgram program = NULL;
@@ -89,7 +110,7 @@ bool nvrtc_build(const Nvrtc *nvrtc, const char *architecture, const char *unit,
     if (result == NVRTC_SUCCESS)
         result = nvrtc->nvrtcCompileProgram(program, count, options);
     if (result == NVRTC_SUCCESS)
-        result = take_cubin(nvrtc, program, binary);
+        result = take_binary(nvrtc, program, is_ptx, binary);
     bool built = result == NVRTC_SUCCESS || fail(nvrtc, program, result, error);
     nvrtc->nvrtcDestroyProgram(&program);
     return built;

@@ -1,15 +1,16 @@
-/* Turns a kernel's source into something that libgcd can load: a cubin by NVRTC, or for `emu` a
- * shared object by the host's C++ compiler. Any number of threads may build at once. */
+/* Turns a kernel's source into something that libgcd can load: a cubin by NVRTC, PTX for a card
+ * that NVRTC does not know, or for `emu` a shared object by the system's C++ compiler. Any number
+ * of threads may build at once. */
 #pragma once
 
-#include "common/places.h"
+#include "common/system/paths.h"
 #include "common/wire.h"
 #include "daemon/compiler/target.h"
 
 typedef struct Toolchain Toolchain;
 
 /* Loads nothing yet. NULL if memory is short. */
-Toolchain *toolchain_new(const Places *places);
+Toolchain *toolchain_new(const Paths *paths);
 void toolchain_free(Toolchain *toolchain);
 /* Pays for loading NVRTC ahead of the first request. */
 void toolchain_warm(Toolchain *toolchain);

@@ -1,3 +1,4 @@
+# An example, which has never been applied to a cluster.
 # One daemon on each node. A pod uses it by mounting the host's /run/gcd at /run/gcd, and having
 # 61000 among its supplementalGroups. Set both images to where you have pushed deploy/Containerfile.
 apiVersion: apps/v1

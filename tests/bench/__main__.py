@@ -1,132 +1,207 @@
-"""Times gcd beside eager and Inductor on a GPU. docs/performance.md explains the method."""
+"""Times gcd beside Inductor's fastest mode on a GPU. docs/performance.md explains the method."""
+
+# ruff: noqa: E402
 
 import argparse
 import json
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-# Measurements are forked from this process, so it must never start CUDA.
-os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", GCD_STRICT="1")
+# Measurements are forked from this process, so it must never start CUDA. Importing these
+# packages does, and transformers imports whichever it finds, so they are hidden until the fork.
+sys.modules.update(dict.fromkeys(["diffusers", "peft", "torchao"]))
+os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", GCD_STRICT="1", GCD_DEFAULT="0")
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import classic
+import current
+import host_bound
 import report
 import torch
 import torch._inductor.compile_fx
 import torch_gcd._backend
-from measure import Setup, measure
+from children import FORK, Child, in_child
+from measure import SIDES, Measurement
 from patterns import measure_patterns
 from service import graph_of, measure_daemon
 from support import programs, suite
 
-PARTS = [*suite.WORKLOADS, "kernels", "daemon"]
-
-
-def with_settings(settings, function, *args):
-    os.environ.update(settings)
-    return function(*args)
-
-
-def in_child(settings, function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(with_settings, settings, function, *args).result()
+SUITES = {
+    "classic": classic.WORKLOADS,
+    "current": current.WORKLOADS,
+    "decoders": current.DECODERS,
+    "host-bound": host_bound.WORKLOADS,
+}
+WORKLOADS = {name: build for members in SUITES.values() for name, build in members.items()}
+OTHER_PARTS = ["kernels", "daemon"]
+BUILDING = FORK.Lock()
+CORES = len(os.sched_getaffinity(0))
 
 
 @contextmanager
-def empty_caches():
+def empty_caches(kept_for_peer=None):
     with tempfile.TemporaryDirectory() as directory:
         site = programs.Site(directory, programs.installed_dir() / "bin")
         try:
             yield site.settings | {
-                "TORCHINDUCTOR_CACHE_DIR": f"{directory}/inductor",
-                "TRITON_CACHE_DIR": f"{directory}/triton",
+                "TORCHINDUCTOR_CACHE_DIR": f"{kept_for_peer or directory}/inductor",
+                "TRITON_CACHE_DIR": f"{kept_for_peer or directory}/triton",
             }
         finally:
             site.close()
 
 
-def setup_of(backend, turn, dynamic):
-    """A first step never uses CUDA graphs, so gcd's first warm start also times its plain steps."""
-    is_plain = backend == "gcd" and turn == 1
-    mode = "max-autotune-no-cudagraphs" if is_plain else None
-    return Setup(backend, dynamic, mode, turn == 0 or is_plain, backend == "gcd" and turn == 0)
+def prepare(name, side, options, company=1):
+    for hidden in [name for name, module in sys.modules.items() if module is None]:
+        del sys.modules[hidden]
+    if company > 1:
+        torch._inductor.config.compile_threads = max(CORES // company, 1)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.zeros(1, device=device)
+    with BUILDING:  # a model takes several times its size until it is built
+        workload = WORKLOADS[name](device, options.small)
+        torch.cuda.empty_cache()
+    return Measurement(workload, side, options.dynamic)
 
 
-def run_workload(name, backends, options):
-    def run(settings, setup):
-        result = in_child(settings, measure, name, setup)
-        print(name, setup.backend, setup.mode or "", report.progress(result), file=sys.stderr)
-        return result
+def time_steps(jobs, options, settings):
+    """Yields each job with its result. Those that compile together may not fit in the GPU's memory
+    together, so one that runs out is tried again alone."""
+    children = [Child(settings, partial(prepare, *job, options, len(jobs))) for job in jobs]
+    crowded_out = []
+    try:
+        for child in children:
+            child.begin("start")
+        for child in children:
+            child.finish(options.limit)
+        for job, child in zip(jobs, children, strict=True):
+            child.call("steps", options.limit)
+            if job[1].startswith("gcd") and not options.no_check:
+                child.call("check", options.limit)
+            child.close()
+            if len(jobs) > 1 and "out of memory" in child.result.get("failure", ""):
+                crowded_out.append(job)
+            yield job, child.result
+    finally:
+        for child in children:
+            child.close()
+    for job in crowded_out:
+        yield from time_steps([job], options, settings)
 
-    runs, others, colds = {backend: [] for backend in backends}, {}, []
+
+def time_starts(name, sides, options):
+    """Each start has the machine to itself."""
+
+    def start(settings, side):
+        child = Child(settings, partial(prepare, name, side, options))
+        child.call("start", options.limit)
+        child.close()
+        print(name, side, report.progress(child.result), file=sys.stderr)
+        return child.result
+
+    runs, colds = (
+        {side: [] for side in ("eager", "gcd", "default") if side in ["eager", *sides]},
+        [],
+    )
     with empty_caches() as settings:
-        for turn in range(1 + options.repeats):
-            for backend in backends:
-                runs[backend].append(run(settings, setup_of(backend, turn, options.dynamic)))
-            if turn:
+        for turn in range(1 + options.starts):
+            for side, results in runs.items():
+                if not any("failure" in result for result in results):
+                    results.append(start(settings, side))
+            if turn and "gcd" in runs:
                 with empty_caches() as fresh:
-                    colds.append(run(fresh, Setup("gcd", options.dynamic)))
-        others["gcd-plain"] = runs["gcd"][1]
-        if "inductor" in backends and name in suite.LAUNCH_BOUND:
-            setup = Setup("inductor", options.dynamic, "reduce-overhead", times_steps=True)
-            others["reduce-overhead"] = run(settings, setup)
-    floor = statistics.median(run["first_step"] for run in runs["eager"])
-    summaries = {b: report.summarise(runs[b], colds if b == "gcd" else [], floor) for b in runs}
-    return {"floor": floor} | others | summaries
+                    colds.append(start(fresh, "gcd"))
+    floor = statistics.median(run["first_step"] for run in runs.pop("eager"))
+    return {"floor": floor} | {
+        side: report.summarise(results, colds if side == "gcd" else [], floor)
+        for side, results in runs.items()
+        if not any("failure" in result for result in results)
+    }
 
 
 def run_daemon():
     with empty_caches() as settings, tempfile.TemporaryDirectory() as directory:
         os.environ.update(settings)
-        cores = len(os.sched_getaffinity(0))
-        with multiprocessing.get_context("fork").Pool(min(cores, 8), maxtasksperchild=1) as pool:
+        with FORK.Pool(min(CORES, 8), maxtasksperchild=1) as pool:
             graphs = dict(zip(suite.WORKLOADS, pool.map(graph_of, suite.WORKLOADS, 1), strict=True))
         return in_child({}, measure_daemon, graphs, directory)
 
 
+def measure_all(options, results):
+    """Fills in `results`, and yields whenever they have grown."""
+    jobs = [(name, side) for name, sides in options.workloads.items() for side in sides]
+    with empty_caches(options.peer_cache) as settings:
+        for first in range(0, len(jobs), options.jobs):
+            for (name, side), result in time_steps(
+                jobs[first : first + options.jobs], options, settings
+            ):
+                print(name, side, report.progress(result), file=sys.stderr)
+                results["steps"].setdefault(name, {})[side] = result
+                yield
+    for name, sides in options.workloads.items() if options.starts else ():
+        results["starts"][name] = time_starts(name, sides, options)
+        yield
+    if "kernels" in options.parts:
+        backends = ["eager", "gcd"] + (["inductor"] if "default" in options.sides else [])
+        with empty_caches() as settings:
+            results["kernels"] = in_child(settings, measure_patterns, backends)
+        yield
+    if "daemon" in options.parts:
+        results["daemon"] = run_daemon()
+        yield
+
+
 def parse_options():
     parser = argparse.ArgumentParser(prog="python tests/bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write all results here")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the speed-ups as SVG")
-    parser.add_argument("--no-inductor", action="store_true", help="measure only eager and gcd")
-    parser.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
-    parser.add_argument("--repeats", type=int, default=2, metavar="N", help="more starts of each")
+    add, known = parser.add_argument, [*SUITES, *WORKLOADS, *OTHER_PARTS]
+    add("parts", nargs="*", metavar="PART[:SIDES]", help=f"any of {', '.join(known)}")
+    add("--sides", default=",".join(["gcd", *report.PEERS]), help=f"some of {','.join(SIDES)}")
+    add("--jobs", type=int, default=1, metavar="N", help="sides that compile at once")
+    add("--starts", type=int, default=0, metavar="N", help="also time a cold and N warm starts")
+    add("--limit", type=float, default=300, metavar="SECONDS", help="for a compile or a check")
+    add("--no-check", action="store_true", help="do not compare gcd's results with eager's")
+    add("--dynamic", action="store_true", help="compile for symbolic sizes")
+    add("--small", action="store_true", help="shrink the models; this needs no GPU")
+    add("--peer-cache", type=Path, metavar="DIR", help="keep Inductor's cache, but not for starts")
+    add("--json", type=Path, metavar="FILE", help="also write all results here")
+    add("--chart", type=Path, metavar="FILE", help="draw the speed-ups as SVG")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"unknown workload {unknown.pop()}; known: {', '.join(PARTS)}")
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
-    if options.chart and (options.no_inductor or options.parts == ["daemon"]):
-        parser.error("--chart needs Inductor's figures")
-    if options.parts != ["daemon"] and not torch.cuda.is_available():
-        sys.exit("the benchmark needs a GPU, for all but the part 'daemon'")
+    options.parts = options.parts or [*SUITES, *OTHER_PARTS]
+    options.workloads = {}
+    for part in options.parts:
+        name, _, sides = part.partition(":")
+        sides = (sides or options.sides).split(",")
+        if name not in known:
+            parser.error(f"unknown part {name}; known: {', '.join(known)}")
+        if unknown := set(sides) - set(SIDES):
+            parser.error(f"unknown side {unknown.pop()}; known: {', '.join(SIDES)}")
+        if name not in OTHER_PARTS:
+            options.workloads |= dict.fromkeys(SUITES.get(name, [name]), sides)
+    options.sides = options.sides.split(",")
+    if options.jobs < 1 or options.starts < 0:
+        parser.error("--jobs must be at least 1, and --starts at least 0")
+    if not torch.cuda.is_available():
+        if "kernels" in options.parts or (options.workloads and not options.small):
+            sys.exit("the benchmark needs a GPU, but for the part 'daemon' and --small workloads")
+        os.environ["GCD_TARGET"] = "emu"
     return options
 
 
 def main():
     options = parse_options()
-    backends = ["eager", "gcd"] + ([] if options.no_inductor else ["inductor"])
     setup = {
         "torch": torch.__version__,
         "gcd": torch_gcd._native.version,
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": CORES,
         "card": in_child({}, torch.cuda.get_device_name) if torch.cuda.is_available() else None,
     }
-    results = setup | {"workloads": {}}
-    for name in options.parts:
-        if name == "daemon":
-            results["daemon"] = run_daemon()
-        elif name == "kernels":
-            with empty_caches() as settings:
-                results["kernels"] = in_child(settings, measure_patterns, backends)
-        else:
-            results["workloads"][name] = run_workload(name, backends, options)
+    results = setup | {"steps": {}, "starts": {}}
+    for _ in measure_all(options, results):
         if options.json:  # a run that is cut short keeps what it has
             options.json.write_text(json.dumps(results, indent=1))
     print(", ".join(f"{key} {value}" for key, value in setup.items()), end="\n\n")

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from report import start_ratios, step_ratios
 
 GAIN, LOSS = "#2a7ab0", "#c4543a"
 
 
-def _panel(axes, title, rows, ours, theirs, form):
-    ratios = [theirs(row) / ours(row) for row in rows.values()]
+def _panel(axes, title, rows, form):
+    ratios = list(rows.values())
     bars = axes.barh(list(rows), ratios, color=[GAIN if r >= 1 else LOSS for r in ratios])
     axes.bar_label(bars, fmt=form, padding=3)
     axes.axvline(1, color="#444444", linewidth=0.8)
@@ -21,21 +22,24 @@ def _panel(axes, title, rows, ours, theirs, form):
 
 
 def draw(results, path):
-    def figure_of(backend, field):
-        return lambda row: row[backend][field] if field else row[backend]
-
+    kernels = results.get("kernels", {}).items()
     panels = [
-        ("Cold start", results.get("workloads"), "cold_added", "{:.0f}x"),
-        ("Step", results.get("workloads"), "step_ms", "{:.2f}x"),
-        ("Kernels", results.get("kernels"), None, "{:.2f}x"),
+        ("Cold start", start_ratios(results["starts"], "cold_added"), "{:.0f}x"),
+        ("Step", step_ratios(results["steps"]), "{:.2f}x"),
+        (
+            "Kernels",
+            {k: r["inductor"] / r["gcd"] for k, r in kernels if "inductor" in r},
+            "{:.2f}x",
+        ),
     ]
     panels = [panel for panel in panels if panel[1]]
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "gcd", "font.size": 9}):
-        figure = Figure(figsize=(4 * len(panels), 3.6), layout="constrained")
-        for axes, (title, rows, field, form) in zip(
+        height = 1 + 0.22 * max(len(rows) for _, rows, _ in panels)
+        figure = Figure(figsize=(4 * len(panels), height), layout="constrained")
+        for axes, panel in zip(
             figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
         ):
-            _panel(axes, title, rows, figure_of("gcd", field), figure_of("inductor", field), form)
+            _panel(axes, *panel)
         figure.suptitle(
             f"gcd's speed over Inductor's: {results['card']}, PyTorch {results['torch']}"
         )

@@ -1,50 +1,69 @@
-"""One measurement of one workload under one backend. Each runs in a fresh process."""
+"""One side of one workload. Each is measured in a fresh process."""
 
-import copy
 import math
 import statistics
 import time
 from collections import Counter
-from typing import NamedTuple
 
 import torch
 import torch_gcd
-from support import oracle, suite
+from report import PEERS
+from support import oracle
 
-RUNS, STEPS, LEAST_SECONDS = 5, 10, 1.0
+RUNS, STEPS, LEAST_SECONDS = 5, 10, 0.5
+LEAST_WARM_UP_RUNS, MOST_WARM_UP_RUNS = 2, 10
+
+SIDES = {
+    "eager": {"backend": "eager"},
+    "gcd": {"backend": "gcd"},
+    "gcd-plain": {"backend": "gcd", "options": {"cudagraphs": False}},
+    "gcd-graphs": {"backend": "gcd", "options": {"cudagraphs": True}},
+    **{mode: {"backend": "inductor", "mode": mode} for mode in PEERS},
+}
 
 
-class Setup(NamedTuple):
-    backend: str
-    dynamic: bool
-    mode: str | None = None
-    times_steps: bool = False
-    checks: bool = False
+def _synchronize():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def seconds_for(step, times=1):
-    torch.cuda.synchronize()
+    _synchronize()
     started = time.perf_counter()
     for _ in range(times):
         step()
-    torch.cuda.synchronize()
+    _synchronize()
     return (time.perf_counter() - started) / times
 
 
-def launches_of(step):
-    """Every kernel, copy and fill that one step puts on the GPU."""
+def union_length(intervals):
+    total, covered = 0, -math.inf
+    for start, end in sorted(intervals):
+        total += max(end - max(start, covered), 0)
+        covered = max(covered, end)
+    return total
+
+
+def launches_of(step, times=1):
+    """Every kernel, copy and fill that a step puts on the GPU. They may overlap, so the GPU is
+    busy for the union of their intervals."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
-        seconds_for(step)
-    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    counts, microseconds = Counter(e.name for e in events), Counter()
+    with torch.profiler.profile(activities=activities, acc_events=False) as profile:
+        seconds_for(step, times)
+    events = [
+        event
+        for event in profile.profiler.kineto_results.events()
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+    ]
+    counts, microseconds = Counter(event.name() for event in events), Counter()
     for event in events:
-        microseconds[event.name] += event.device_time
+        microseconds[event.name()] += event.duration_ns() / 1e3 / times
     return {
-        "launches": len(events),
-        "kernel_ms": microseconds.total() / 1e3,
+        "launches": round(len(events) / times),
+        "kernel_ms": union_length((e.start_ns(), e.end_ns()) for e in events) / 1e6 / times,
         "kernels": [
-            [name[:100], counts[name], round(us, 1)] for name, us in microseconds.most_common()
+            [name[:100], counts[name] / times, round(us, 1)]
+            for name, us in microseconds.most_common()
         ],
     }
 
@@ -55,100 +74,93 @@ def bytes_kept_for_cuda_graphs():
     return sum(s["total_size"] - s["allocated_size"] for s in segments)
 
 
-def steady_state(step):
-    seconds_for(step, STEPS)
-    torch.cuda.reset_peak_memory_stats()
-    runs = []
-    while len(runs) < RUNS or sum(runs) * STEPS < LEAST_SECONDS:
-        runs.append(seconds_for(step, STEPS))
-    peak = torch.cuda.max_memory_allocated() + bytes_kept_for_cuda_graphs()
-    return {
-        "step_ms": statistics.median(runs) * 1e3,
-        "peak_mib": peak / 2**20,
-        "replays": torch_gcd.stats()["cudagraph_replays"],
-    } | launches_of(step)
+class Measurement:
+    def __init__(self, workload, side, dynamic):
+        self.workload, self.side, self.dynamic = workload, side, dynamic
 
+    def _compile(self, workload):
+        dynamic = self.dynamic or workload.dynamic or None
+        return torch.compile(workload.model, dynamic=dynamic, **SIDES[self.side])
 
-def agreement(compiled, model, x):
-    got, eager = compiled(x), model(x)
-    oracle.assert_informative(eager)
-    exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
-    error, allowed = oracle.errors(got, eager, exact)
-    same = (got.dtype, got.shape, got.stride()) == (eager.dtype, eager.shape, eager.stride())
-    return {
-        "error": error,
-        "eager_error": oracle.errors(eager, eager, exact)[0],
-        "agrees": same and error <= allowed,
-    }
+    def _stats(self):
+        return {"stats": torch_gcd.stats()} if SIDES[self.side]["backend"] == "gcd" else {}
 
+    def start(self):
+        """The first step, after the model has run once uncompiled."""
+        seconds_for(self.workload.stepper(self.workload.model))
+        self.workload.model.zero_grad()
+        started = time.perf_counter()
+        self.compiled = self._compile(self.workload)
+        self.step = self.workload.stepper(self.compiled)
+        seconds_for(self.step)
+        result = {"first_step": time.perf_counter() - started} | self._stats()
+        self.workload.model.zero_grad()
+        torch.cuda.empty_cache()  # others may be starting on this GPU
+        return result
 
-def train_step(model, callee, inputs):
-    model.zero_grad()
-    with torch.autocast("cuda", torch.bfloat16):
-        loss = callee(*inputs)[0]
-    loss.backward()
-    return loss.detach()
+    def _run(self):
+        self.workload.rewind()
+        return seconds_for(self.step, STEPS)
 
+    def _warm_up(self):
+        """Until a run records no CUDA graph."""
+        for run in range(1, MOST_WARM_UP_RUNS + 1):
+            records = torch_gcd.stats()["cudagraph_records"]
+            self._run()
+            if run >= LEAST_WARM_UP_RUNS and torch_gcd.stats()["cudagraph_records"] == records:
+                return
 
-def loss_and_gradients(model, callee, inputs):
-    return [train_step(model, callee, inputs), *(p.grad for p in model.parameters())]
+    def _host_seconds(self):
+        """Until a step returns, on an idle GPU."""
+        _synchronize()
+        started = time.perf_counter()
+        self.step()
+        return time.perf_counter() - started
 
+    def steps(self):
+        has_gpu, runs = torch.cuda.is_available(), []
+        self._warm_up()
+        if has_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        while len(runs) < RUNS or sum(runs) * STEPS < LEAST_SECONDS:
+            runs.append(self._run())
+        self.workload.rewind()
+        result = self._stats() | {
+            "step_ms": statistics.median(runs) * 1e3,
+            "host_ms": statistics.median(self._host_seconds() for _ in range(RUNS)) * 1e3,
+        }
+        if not has_gpu:
+            return result
+        peak = torch.cuda.max_memory_allocated() + bytes_kept_for_cuda_graphs()
+        self.workload.rewind()
+        result |= launches_of(self.step, STEPS)
+        return result | {"peak_mib": peak / 2**20, "busy": result["kernel_ms"] / result["step_ms"]}
 
-def exact_gradients(model, inputs):
-    """In float64. To fit in memory it goes in parts, unless batch norm ties them together."""
-    model = copy.deepcopy(model).double()
-    parts = 1 if any(isinstance(m, torch.nn.BatchNorm2d) for m in model.modules()) else 4
-    pieces = ((x.double() if x.is_floating_point() else x).chunk(parts) for x in inputs)
-    runs = [loss_and_gradients(model, model, part) for part in zip(*pieces, strict=True)]
-    return [sum(terms) / parts for terms in zip(*runs, strict=True)]
-
-
-def training_agreement(workload, dynamic):
-    """Dropout is off here. The errors are those of the tensor that comes nearest to its limit."""
-    model, inputs = suite.build_trainer(workload, "cuda", dropout=False)
-    oracle.perturb(model)
-    got = loss_and_gradients(
-        model, torch.compile(model, backend="gcd", dynamic=dynamic or None), inputs
-    )
-    eager = loss_and_gradients(model, model, inputs)
-    oracle.assert_informative(torch.stack([x.norm() for x in eager]))
-    names, rows = ["loss", *dict(model.named_parameters())], []
-    for name, a, b, exact in zip(names, got, eager, exact_gradients(model, inputs), strict=True):
-        error, allowed = oracle.errors(a, b, exact, torch.bfloat16)
-        same = (a.dtype, a.shape) == (b.dtype, b.shape) and bool(a.isfinite().all())
-        rows.append(
-            (error / allowed if same else math.inf, name, error, oracle.errors(b, b, exact)[0])
-        )
-    share, name, error, eager_error = max(rows)
-    return {"error": error, "eager_error": eager_error, "agrees": share <= 1, "worst": name}
-
-
-def time_workload(model, step, setup):
-    seconds_for(lambda: step(model))
-    started = time.perf_counter()
-    compiled = torch.compile(
-        model, backend=setup.backend, mode=setup.mode, dynamic=setup.dynamic or None
-    )
-    seconds_for(lambda: step(compiled))
-    result = {"first_step": time.perf_counter() - started, "card": torch.cuda.get_device_name()}
-    if setup.backend == "gcd":
-        result["stats"] = torch_gcd.stats()
-    return compiled, result | (steady_state(lambda: step(compiled)) if setup.times_steps else {})
-
-
-@torch.no_grad()
-def measure_inference(workload, setup):
-    model, x = suite.build(workload, "cuda")
-    compiled, result = time_workload(oracle.perturb(model), lambda callee: callee(x), setup)
-    return result | (agreement(compiled, model, x) if setup.checks else {})
-
-
-def measure_training(workload, setup):
-    model, inputs = suite.build_trainer(workload, "cuda")
-    oracle.perturb(model)
-    _, result = time_workload(model, lambda callee: train_step(model, callee, inputs), setup)
-    return result | (training_agreement(workload, setup.dynamic) if setup.checks else {})
-
-
-def measure(workload, setup):
-    return (measure_training if workload in suite.TRAINING else measure_inference)(workload, setup)
+    def check(self):
+        """After the timed steps, so that it sees whatever they ran: a CUDA graph, for one. The
+        errors are those of the tensor that comes nearest to its limit."""
+        workload, compiled = self.workload, self.compiled
+        if build := getattr(workload, "without_dropout", None):
+            workload = build()
+            compiled = self._compile(workload)
+            seconds_for(workload.stepper(compiled), STEPS)
+        got, eager = workload.results(compiled), workload.results(workload.model)
+        oracle.assert_informative(torch.stack([x.double().norm() for x in eager.values()]))
+        assert got.keys() == eager.keys(), f"only one side gives {got.keys() ^ eager.keys()}"
+        exact, rows = workload.exact_results(), []
+        for name, (a, b) in ((name, (got[name], eager[name])) for name in eager):
+            same = (a.dtype, a.shape) == (b.dtype, b.shape)
+            same = same and oracle.strides_of(a) == oracle.strides_of(b)
+            same = same and bool(a.isfinite().all())
+            share = (
+                oracle.share_of_limit(a, b, exact[name], workload.narrowest) if same else math.inf
+            )
+            rows.append((share, name, *(oracle.errors(x, b, exact[name])[0] for x in (a, b))))
+        share, name, error, eager_error = max(rows)
+        return {
+            "agrees": share <= workload.slack,
+            "share_of_limit": share,
+            "worst": name,
+            "error": error,
+            "eager_error": eager_error,
+        }

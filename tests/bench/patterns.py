@@ -98,8 +98,8 @@ def agrees(compiled, function, inputs, incoming):
     if not torch.equal(eager[0], again[0]):
         return None
     exact = results_of(function, copies(inputs, widen=True), incoming)
-    errors = (oracle.errors(*row, torch.bfloat16) for row in zip(got, eager, exact, strict=True))
-    return all(error <= allowed for error, allowed in errors)
+    rows = zip(got, eager, exact, strict=True)
+    return all(oracle.share_of_limit(*row, torch.bfloat16) <= 1 for row in rows)
 
 
 def measure_pattern(pattern, backends, bandwidth):

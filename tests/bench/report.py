@@ -2,6 +2,7 @@
 
 import statistics
 
+PEERS = ("default", "reduce-overhead", "max-autotune")  # Inductor's modes
 PHASES = ("connect", "record", "aot", "request", "load")
 _AGREEMENT = {True: "yes", False: "NO", None: "random"}
 
@@ -12,8 +13,9 @@ def inside_gcd(run):
 
 def progress(run):
     """So that a run which is cut short has said what it knew."""
-    fields = ("first_step", "step_ms", "kernel_ms", "peak_mib")
-    return ", ".join(f"{field} {run[field]:.2f}" for field in fields if field in run)
+    fields = ("first_step", "step_ms", "host_ms", "kernel_ms", "peak_mib", "share_of_limit")
+    figures = [f"{field} {run[field]:.3f}" for field in fields if field in run]
+    return ", ".join(figures + ([run["failure"]] if "failure" in run else []))
 
 
 def summarise(runs, more_colds, floor):
@@ -36,86 +38,112 @@ def _table(title, header, rows):
     return "\n".join([f"{title}\n", *(f"| {' | '.join(line)} |" for line in lines), ""])
 
 
-def _cells(result, backends, field, form):
-    return [format(result[name][field], form) if name in result else "-" for name in backends]
+def _cell(run, field, form):
+    return form.format(run[field]) if field in run else "-"
 
 
-def _ratio(result, field, form):
-    if "inductor" not in result or not result["gcd"][field]:
-        return "-"
-    return form.format(result["inductor"][field] / result["gcd"][field])
+def fastest_peer(sides):
+    timed = [mode for mode in PEERS if "step_ms" in sides.get(mode, {})]
+    return min(timed, key=lambda mode: sides[mode]["step_ms"], default=None)
 
 
-def _start_row(name, result):
-    row = [name, f"{result['floor']:.2f}"]
-    for field in ("cold_added", "warm_added"):
-        row += [
-            *_cells(result, ("gcd", "inductor"), field, ".2f"),
-            _ratio(result, field, "{:.1f}x"),
+def step_ratios(steps):
+    """The peer's time over gcd's, for the workloads where both ran."""
+    return {
+        name: sides[peer]["step_ms"] / sides["gcd"]["step_ms"]
+        for name, sides in steps.items()
+        if (peer := fastest_peer(sides)) and "step_ms" in sides.get("gcd", {})
+    }
+
+
+def start_ratios(starts, field):
+    return {
+        name: max(sides["default"][field] / sides["gcd"][field], 1e-3)
+        for name, sides in starts.items()
+        if "default" in sides and "gcd" in sides
+    }
+
+
+def _step_rows(steps):
+    ratios = step_ratios(steps)
+    for name, sides in steps.items():
+        mode = fastest_peer(sides)
+        both = sides.get("gcd", {}), sides.get(mode, {})
+        yield [
+            name,
+            *(_cell(run, "step_ms", "{:.3f}") for run in both),
+            mode or "-",
+            _cell(ratios, name, "{:.2f}x"),
+            ", ".join(_cell(run, "busy", "{:.0%}") for run in both),
+            ", ".join(_cell(run, "peak_mib", "{:.0f}") for run in both),
         ]
-    return row
 
 
-def _step_row(name, result):
-    everyone = ("eager", "gcd", "inductor")
-    return [
-        name,
-        *_cells(result, everyone, "step_ms", ".2f"),
-        _ratio(result, "step_ms", "{:.2f}x"),
-        " / ".join(_cells(result, everyone, "launches", "d")),
-        " / ".join(_cells(result, everyone, "peak_mib", ".0f")),
-    ]
+def _side_rows(steps):
+    forms = {"step_ms": "{:.3f}", "host_ms": "{:.3f}", "kernel_ms": "{:.3f}", "busy": "{:.0%}"}
+    forms |= {"launches": "{}", "peak_mib": "{:.0f}", "failure": "{!r}"}
+    for name, sides in steps.items():
+        for side, run in sides.items():
+            yield [name, side, *(_cell(run, *column) for column in forms.items())]
 
 
-def _graph_row(name, result):
-    everyone = ("gcd", "gcd-plain", "reduce-overhead", "inductor")
-    return [
-        name,
-        "yes" if result["gcd"]["replays"] else "no",
-        *_cells(result, everyone, "step_ms", ".3f"),
-        " / ".join(_cells(result, everyone, "peak_mib", ".1f")),
-    ]
+def _check_rows(steps):
+    counters = ("direct", "via_aot", "opaque_steps", "cudagraph_records", "cudagraph_replays")
+    for name, sides in steps.items():
+        for side, run in sides.items():
+            if "stats" in run:
+                yield [
+                    name,
+                    side,
+                    _AGREEMENT[run["agrees"]] if "agrees" in run else "-",
+                    _cell(run, "share_of_limit", "{:.2f}"),
+                    *(_cell(run["stats"], counter, "{}") for counter in counters),
+                ]
 
 
-def _phase_row(name, result):
-    cold, warm = result["gcd"]["stats"], result["gcd"]["warm_stats"]
-    return [name, *(f"{cold[f'{p}_seconds']:.3f} / {warm[f'{p}_seconds']:.3f}" for p in PHASES)]
+def _start_rows(starts):
+    for name, sides in starts.items():
+        row = [name, f"{sides['floor']:.2f}"]
+        for field in ("cold_added", "warm_added"):
+            row += [_cell(sides.get(side, {}), field, "{:.2f}") for side in ("gcd", "default")]
+            row.append(_cell(start_ratios(starts, field), name, "{:.1f}x"))
+        yield row
 
 
-def _check_row(name, result):
-    gcd = result["gcd"]
-    counts = [gcd["stats"][key] for key in ("direct", "via_aot", "opaque_steps")]
-    return [
-        name,
-        _AGREEMENT[gcd["agrees"]],
-        f"{gcd['error'] / gcd['eager_error']:.2f}",
-        *map(str, counts),
-        str(gcd["warm_stats"]["misses"]),
-    ]
+def _phase_rows(starts):
+    for name, sides in starts.items():
+        if "gcd" in sides:
+            cold, warm = sides["gcd"]["stats"], sides["gcd"]["warm_stats"]
+            seconds = (f"{cold[f'{p}_seconds']:.3f} / {warm[f'{p}_seconds']:.3f}" for p in PHASES)
+            yield [name, *seconds, str(warm["misses"])]
 
 
 TABLES = [
     (
-        "Start: seconds added to Dynamo's own time",
-        "Dynamo,gcd cold,Inductor cold,Speed-up,gcd warm,Inductor warm,Speed-up",
-        _start_row,
-    ),
-    ("Seconds inside gcd, cold / warm", ",".join(PHASES), _phase_row),
-    (
-        "Step: milliseconds; launches and memory are eager / gcd / Inductor",
-        "Eager,gcd,Inductor,Speed-up,Launches,Peak MiB",
-        _step_row,
+        "Step: gcd beside Inductor's fastest mode",
+        "gcd ms,Peer ms,Its mode,Speed-up,GPU busy,Peak MiB",
+        "steps",
+        _step_rows,
     ),
     (
-        "CUDA graphs: milliseconds a step",
-        "Replayed,gcd,gcd without,Inductor with,Inductor,Peak MiB",
-        _graph_row,
+        "Step: every side",
+        "Side,Step ms,Host ms,Kernels ms,GPU busy,Launches,Peak MiB,Failure",
+        "steps",
+        _side_rows,
     ),
     (
         "Checks of gcd",
-        "Agrees with eager,Error over eager's,Direct,Via AOT,Opaque steps,Warm misses",
-        _check_row,
+        "Side,Agrees with eager,Error over its limit,Direct,Via AOT,Opaque steps,Records,Replays",
+        "steps",
+        _check_rows,
     ),
+    (
+        "Start: seconds added to Dynamo's own time",
+        "Dynamo,gcd cold,Inductor cold,Speed-up,gcd warm,Inductor warm,Speed-up",
+        "starts",
+        _start_rows,
+    ),
+    ("Seconds inside gcd, cold / warm", ",".join([*PHASES, "Warm misses"]), "starts", _phase_rows),
 ]
 
 
@@ -140,22 +168,25 @@ def _kernel_table(patterns):
     )
 
 
-def _means(workloads):
-    """Geometric, over the workloads that ran."""
-    means = []
-    for field in ("cold_added", "warm_added", "step_ms"):
-        ratios = [r["inductor"][field] / r["gcd"][field] for r in workloads.values()]
-        means.append(statistics.geometric_mean(max(ratio, 1e-3) for ratio in ratios))
-    return "Mean speed-ups: cold start {:.1f}x, warm start {:.1f}x, step {:.2f}x\n".format(*means)
+def _means(results):
+    ratios = {
+        "step": step_ratios(results["steps"]),
+        "cold start": start_ratios(results["starts"], "cold_added"),
+        "warm start": start_ratios(results["starts"], "warm_added"),
+    }
+    for what, each in ratios.items():
+        if each:
+            mean = statistics.geometric_mean(each.values())
+            yield f"Geometric mean of {len(each)} speed-ups, {what}: {mean:.2f}x\n"
 
 
 def tables(results):
-    parts, workloads = [], results["workloads"]
-    for title, header, row in TABLES if workloads else ():
-        rows = [row(*item) for item in workloads.items()]
-        parts.append(_table(title, ["Workload", *header.split(",")], rows))
-    if any("inductor" in result for result in workloads.values()):
-        parts.append(_means(workloads))
+    parts = [
+        _table(title, ["Workload", *header.split(",")], rows)
+        for title, header, part, rows_of in TABLES
+        if (rows := list(rows_of(results[part])))
+    ]
+    parts += _means(results)
     if "kernels" in results:
         parts.append(_kernel_table(results["kernels"]))
     if "daemon" in results:
@@ -165,8 +196,8 @@ def tables(results):
 
 
 def all_agree(results):
-    checks = [
-        *(r["gcd"] for r in results["workloads"].values()),
-        *results.get("kernels", {}).values(),
-    ]
-    return all(check["agrees"] is not False for check in checks)
+    """A peer may fail; gcd may not."""
+    sides = (item for each in results["steps"].values() for item in each.items())
+    checks = [run for side, run in sides if side.startswith("gcd")]
+    checks += results.get("kernels", {}).values()
+    return all(run.get("agrees") is not False and "failure" not in run for run in checks)

@@ -25,10 +25,10 @@ class Recorded(BaseException):
 def graph_of(workload):
     """Must be called in a process of its own."""
 
-    def stop(source, *_):
+    def stop(source, *_, **__):
         raise Recorded(source)
 
-    _daemon.compile_graph = stop
+    _daemon.request = stop
     device, trains = "cuda" if torch.cuda.is_available() else "cpu", workload in suite.TRAINING
     os.environ["GCD_TARGET"] = "emu"
     model, inputs = (suite.build_trainer if trains else suite.build)(workload, device)

@@ -1,11 +1,12 @@
 """These tests drive the real programs, built with the sanitizers where tests/run has built them."""
 
 import os
+import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
-from support import programs
+from support import fakes, programs
+from support.fleet import Redis, key_file
 
 
 def _programs():
@@ -32,8 +33,7 @@ def shared(tmp_path_factory):
 @pytest.fixture(scope="session")
 def fake_nvrtc(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvrtc")
-    library, source = folder / "libnvrtc.so.13", Path(__file__).with_name("fake_nvrtc.c")
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", source, "-o", library], check=True)
+    library = fakes.build("daemon/fake_nvrtc.c", folder / "libnvrtc.so.13")
     (folder / "libnvrtc-builtins.so.13.0").symlink_to(library.name)
     return folder
 
@@ -90,3 +90,20 @@ def mounts(host):
         host.close()
         host.prefix = []
         host.settings |= {"GCD_SOCKET": host.socket, "GCD_CACHE_DIR": host.cache}
+
+
+@pytest.fixture
+def redis(tmp_path):
+    if not shutil.which("redis-server"):
+        pytest.skip("redis-server is not installed")
+    server = Redis(tmp_path)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def member(redis, hosts, tmp_path):
+    """Makes a host of the fleet. Its patience suits a busy machine."""
+    key = key_file(tmp_path / "key", "k" * 32 + "\n")
+    usual = {"GCD_REMOTE": redis.url, "GCD_REMOTE_KEY_FILE": key, "GCD_REMOTE_TIMEOUT": 60}
+    return lambda **settings: hosts(**usual | settings)

@@ -73,6 +73,23 @@ int nvrtcGetCUBIN(const char *program, char *cubin) {
     return 0;
 }
 
+int nvrtcGetPTXSize(void) {
+    return FAILED;
+}
+
+int nvrtcGetPTX(void) {
+    return FAILED;
+}
+
+int nvrtcGetNumSupportedArchs(int *count) {
+    *count = 0;
+    return 0;
+}
+
+int nvrtcGetSupportedArchs(void) {
+    return 0;
+}
+
 int nvrtcDestroyProgram(char **program) {
     free(*program);
     return 0;

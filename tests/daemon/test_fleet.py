@@ -2,17 +2,16 @@
 
 import hashlib
 import os
-import shutil
 import signal
 import socket
 import struct
-import subprocess
 import threading
 import time
 from contextlib import suppress
 
 import pytest
 from support import wire
+from support.fleet import key_file
 from support.programs import SAMPLE, chain, wait_until
 
 GRAPHS = [chain("exp"), chain("sin"), chain("exp", "sin")]
@@ -58,59 +57,6 @@ def test_bad_bundles(host):
         assert host.stats()["entries"] == kept
     assert "No such file" in host.run("gcd-ctl", "import", "missing", status=1)
     assert "No space left" in host.run("gcd-ctl", "export", "/dev/full", status=1)
-
-
-class Redis:
-    PASSWORD = "p@ss/w:rd"
-
-    def __init__(self, directory):
-        self.directory = directory
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.url = f"redis://:p%40ss%2Fw:rd@127.0.0.1:{self.port}/3"
-        self.start()
-
-    def start(self):
-        flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.PASSWORD]
-        self.process = subprocess.Popen(
-            ["redis-server", *flags, "--save", ""], cwd=self.directory, stdout=subprocess.DEVNULL
-        )
-        wait_until(lambda: self("PING") == "PONG", "Redis answers")
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __call__(self, *command):
-        client = ["redis-cli", "-h", "127.0.0.1", "-p", str(self.port), "-n", "3", *command]
-        login = os.environ | {"REDISCLI_AUTH": self.PASSWORD}
-        return subprocess.run(client, env=login, capture_output=True, text=True).stdout.strip()
-
-    def keys(self, kind):
-        return sorted(self("KEYS", f"gcd:{kind}:*").split())
-
-
-@pytest.fixture
-def redis(tmp_path):
-    if not shutil.which("redis-server"):
-        pytest.skip("redis-server is not installed")
-    server = Redis(tmp_path)
-    yield server
-    server.stop()
-
-
-def key_file(path, text, mode=0o600):
-    path.write_text(text)
-    path.chmod(mode)
-    return path
-
-
-@pytest.fixture
-def member(redis, hosts, tmp_path):
-    """Makes a host of the fleet. Its patience suits a busy machine."""
-    key = key_file(tmp_path / "key", "k" * 32 + "\n")
-    usual = {"GCD_REMOTE": redis.url, "GCD_REMOTE_KEY_FILE": key, "GCD_REMOTE_TIMEOUT": 60}
-    return lambda **settings: hosts(**usual | settings)
 
 
 def compile_count(tmp_path):

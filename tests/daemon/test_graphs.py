@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from support import programs, wire
+from support.printed import numbers_in, results
 from support.programs import SAMPLE
 
 HEAD = "%x = input f32[4, 8]\n"
@@ -38,10 +39,6 @@ output %s, %c, %m, %r, %a, %v, %b, n * 2
 """
 
 
-def results(printed):
-    return printed.partition("\n")[2]
-
-
 def test_known_values(shared):
     text = """
         %a = aten.arange(12)
@@ -56,6 +53,11 @@ def test_known_values(shared):
         "output 1: i64[3]{1} = 3 7 11 (sum 21)",
         "output 2: 7",
     ]
+
+
+def test_sample_prints_plausible_probabilities(shared):
+    shown = re.search(r" = (.*) \.\.\.", shared.emulate(SAMPLE.read_text()))[1].split()
+    assert shown and all(1e-4 < float(value) < 0.5 for value in shown), shown
 
 
 SPELLINGS = {
@@ -150,10 +152,6 @@ def test_dump_shows_every_stage(shared):
 
 def passes_in(dump):
     return {name: int(count) for name, count in re.findall(r"^pass +(\w+): (\d+)", dump, re.M)}
-
-
-def numbers_in(printed):
-    return [float(number) for number in re.findall(r" (-?\d[\d.e+-]*)(?=[ )])", results(printed))]
 
 
 def by_default(*names, in_full):

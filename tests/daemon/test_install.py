@@ -1,6 +1,7 @@
 """What an installation gives a user who has no checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,19 @@ def test_wheel_needs_only_the_c_library():
         assert needed <= {"libc", "libm", "libdl", "libpthread", "ld-linux-x86-64"}, binary
 
 
+def assert_has_every_notice(path):
+    build = (ROOT / "meson.build").read_text()
+    linked = re.findall(r"'(?:lib)?([a-z-]+)\d*', static: true", build)
+    notices = dict(re.findall(r"^== (?:lib)?(\S+).*\n((?:(?!==).*\n)+)", path.read_text(), re.M))
+    assert linked and sorted(linked) == sorted(name.lower() for name in notices)
+    for name, text in notices.items():
+        assert ("Copyright" in text and "AS IS" in text) or name == "SQLite", name
+
+
+def test_wheel_has_the_notices_of_what_it_links():
+    assert_has_every_notice(programs.installed_dir() / "THIRD_PARTY_NOTICES")
+
+
 def test_library_exports_only_its_header():
     symbols = output_of("nm", "-D", "--defined-only", programs.installed_dir() / "lib/libgcd.so")
     header = (ROOT / "client/include/gcd.h").read_text()
@@ -60,6 +74,9 @@ def test_meson_install(site, tmp_path):
     output_of("meson", "setup", f"--prefix={prefix}", "--buildtype=plain", build, ROOT)
     output_of("meson", "install", "-C", build)
     shutil.rmtree(build)
+    assert_has_every_notice(prefix / "share/doc/gcd/THIRD_PARTY_NOTICES")
+    pages = {page.stem for page in prefix.glob("share/man/man1/*.1")}
+    assert pages == {program.name for program in prefix.glob("bin/*")}
     run_c_example(site, next(prefix.rglob("pkgconfig")), tmp_path)
 
 

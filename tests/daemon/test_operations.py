@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -160,20 +161,29 @@ def test_two_installations_share_a_cache_and_not_a_daemon(host, mounts, fake_nvr
         host.run("gcd-ctl", "stop", **both[1])
 
 
-@pytest.mark.parametrize("program", ["gcdd", "gcd-ctl", "gcd-run", "gcd-stat"])
+PROGRAMS = ["gcdd", "gcd-ctl", "gcd-run", "gcd-stat"]
+
+
+def man_page(site, program):
+    command = [sys.executable, ROOT / "build-aux/man_page.py", site.programs / program, *PROGRAMS]
+    return subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_man_page_covers_the_help(site, program):
-    page = ROOT / f"docs/man/{program}.1"
-    named = re.findall(r"^  ([a-z-]+)", site.run(program, "--help"), re.M)
-    assert (
-        named and [word for word in named if word not in page.read_text().replace("\\-", "-")] == []
-    )
+    page = man_page(site, program)
+    named = re.findall(r"^  (--[a-z-]+|[a-z]+|GCD_\w+)", site.run(program, "--help"), re.M)
+    entries = re.findall(r"^\.TP\n\\fB\\&([\w-]+)", page.replace("\\-", "-"), re.M)
+    assert named and entries == named
+    assert {"NAME", "SYNOPSIS", "OPTIONS", "EXIT STATUS"} <= set(re.findall(r"\.SH (.*)", page))
     if shutil.which("groff"):
-        assert not subprocess.run(["groff", "-man", "-ww", "-z", page], capture_output=True).stderr
+        command = ["groff", "-man", "-ww", "-z"]
+        assert not subprocess.run(command, input=page, text=True, capture_output=True).stderr
 
 
 def test_manual_covers_every_setting_and_figure(host):
     settings = re.findall(r'\{"(GCD_\w+)"', (ROOT / "common/settings.c").read_text())
-    pages = "".join(page.read_text() for page in ROOT.glob("docs/man/*"))
+    pages = "".join(man_page(host, program) for program in PROGRAMS)
     manual = (ROOT / "docs/tools.md").read_text()
     assert settings and [name for name in settings if name not in pages] == []
     assert [name for name in [*settings, *host.stats()] if f"`{name}`" not in manual] == []
@@ -187,6 +197,20 @@ def test_systemd_units_verify(site):
     command = ["systemd-analyze", "verify", "--man=no", *site.directory.glob("gcdd.*")]
     checked = subprocess.run(command, capture_output=True, text=True)
     assert checked.returncode == 0 and "gcdd" not in checked.stderr, checked.stderr
+
+
+@needs("systemd-sysusers")
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a user")
+def test_manuals_step_makes_the_user(tmp_path):
+    """Debian and Ubuntu come without the directory /etc/sysusers.d."""
+    (step,) = re.findall(
+        "^sudo .*systemd-sysusers$", (ROOT / "docs/operations.md").read_text(), re.M
+    )
+    (tmp_path / "etc").mkdir()
+    step = step.replace("sudo ", "").replace(" /etc", f" {tmp_path}/etc")
+    subprocess.run(f"{step} --root={tmp_path}", shell=True, cwd=ROOT, check=True)
+    for file in ("passwd", "group"):
+        assert re.search("^gcd:", (tmp_path / "etc" / file).read_text(), re.M)
 
 
 @needs("systemd-socket-activate")

@@ -4,7 +4,9 @@ import random
 import struct
 
 import pytest
+from released.surface import abilities
 from support import wire
+from support.programs import chain
 from support.wire import Client, compile_request, message, relu_graph
 
 GOOD = compile_request(relu_graph())
@@ -68,3 +70,31 @@ def test_damaged_requests_never_end_the_daemon(shared):
             damaged[rng.randrange(1, len(damaged))] = rng.choice([0, 1, 2, 8, 16, 127, 128, 255])
             assert client.ask(bytes(damaged))
     assert shared.stats()["pid"] == pid
+
+
+def test_abilities_are_the_daemons_own_and_part_of_the_key(host):
+    def ask(abilities):
+        options = message((1, "sm_90"), (7, abilities))
+        return client.ask(message((2, message((1, relu_graph()), (2, options)))))
+
+    with Client(host, greet=False) as client:
+        own = wire.fields(wire.fields(client.ask(wire.hello()))[2]).get(7, 0)
+        assert own == 2 ** len(abilities()) - 1
+        choices = {0, own, *(1 << bit for bit in range(own.bit_length()))}
+        assert len({wire.compiled(ask(choice))[1][0] for choice in choices}) == len(choices)
+        assert b"an ability that this gcd lacks" in ask(own + 1)
+
+
+def test_client_claims_no_ability_that_it_lacks(host):
+    """The mock is a later daemon, which has them all."""
+
+    def answer(request):
+        if 1 in wire.fields(request):
+            return message((2, message((1, 1), (7, 2**64 - 1))))
+        claimed.append(wire.fields(wire.fields(wire.fields(request)[3])[2]).get(7, 0))
+        return message((4, "a dump"))
+
+    claimed = []
+    with wire.Mock(host.socket, answer):
+        assert host.emulate(chain("exp"), "--dump") == "a dump"
+    assert claimed == [2 ** len(abilities()) - 1]

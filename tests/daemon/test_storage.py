@@ -1,6 +1,7 @@
 """The cache's file: its cap, its disk, its place, damage to it, and its versions."""
 
 import hashlib
+import os
 import random
 import shutil
 import sqlite3
@@ -138,6 +139,30 @@ def test_damaged_entry_is_compiled_again(host, damage):
     assert (host.stats()["damaged"], host.stats()["entries"]) == (2, 1)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE kernels SET source = replace(source, 'exp', 'pxe')",
+        "UPDATE artifacts SET request = replace(request, 'exp', 'pxe')",
+        "UPDATE graphs SET target = 'sm_80' WHERE calls = 2",
+        "UPDATE graphs SET calls = 3 WHERE calls = 2",
+    ],
+)
+def test_damaged_description_is_found_and_not_exported(host, damage):
+    host.compile(*(both := [chain("exp", "sin"), chain("tanh")]))
+    edit(host, damage)
+    assert host.run("gcd-ctl", "export", "/dev/null") == "1 exported, 1 damaged and left out\n"
+    assert host.run("gcd-ctl", "verify") == "1 sound, 1 damaged and dropped\n"
+    assert host.compile(*both) == ["miss", "hit"]
+    assert host.run("gcd-ctl", "verify") == "2 sound, 0 damaged and dropped\n"
+
+
+def test_entry_without_a_descriptions_checksum_is_held_against_its_target(host):
+    host.compile(chain("exp", "sin"), chain("tanh"))
+    edit(host, "DELETE FROM descriptions; UPDATE graphs SET target = 'sm_9' WHERE calls = 2")
+    assert host.run("gcd-ctl", "verify") == "1 sound, 1 damaged and dropped\n"
+
+
 def overwrite(file, start, data):
     with file.open("r+b") as opened:
         opened.seek(start)
@@ -267,14 +292,31 @@ def test_two_daemons_share_one_file_and_one_cap(hosts):
 
 
 ON_NFS = """
+#include <dlfcn.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/vfs.h>
+void *fopen64(const char *path, const char *mode) {
+    void *(*real)(const char *, const char *) = dlsym((void *)-1, "fopen64");
+    return real(strstr(path, "mountinfo") && getenv("MOUNTS") ? getenv("MOUNTS") : path, mode);
+}
 int statfs64(const char *path, struct statfs *fs) {
     long other = strstr(path, "/lustre") ? 0x0bd00bd0 : 0xef53;
+    if (getenv("FS_PATH") && strstr(path, getenv("FS_PATH")))
+        other = strtol(getenv("FS_TYPE"), NULL, 0);
     *fs = (struct statfs){.f_type = strstr(path, "/nfs") ? 0x6969 : other};
     return 0;
 }
 """
+
+
+@pytest.fixture(scope="session")
+def imitation(tmp_path_factory):
+    """Settings under which ON_NFS says what file systems there are, and no place is chosen."""
+    shim = tmp_path_factory.mktemp("shim") / "nfs.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=ON_NFS.encode())
+    unset = dict.fromkeys(["GCD_SOCKET", "GCD_CACHE_DIR", "HOME", "XDG_CACHE_HOME"])
+    return unset | {"LD_PRELOAD": shim, "ASAN_OPTIONS": "verify_asan_link_order=0"}
 
 
 @pytest.mark.parametrize(
@@ -287,18 +329,43 @@ int statfs64(const char *path, struct statfs *fs) {
         ({"GCD_CACHE_DIR": "/run/nfs/gcd"}, "the chosen directory is on a network file system"),
     ],
 )
-def test_cache_moves_to_a_local_disk(host, mounts, settings, reason):
+def test_cache_moves_to_a_local_disk(host, mounts, imitation, settings, reason):
     """/tmp is read-only here, so the socket moves as well."""
-    shim = host.directory / "nfs.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=ON_NFS.encode())
-    host.settings |= dict.fromkeys(["GCD_SOCKET", "GCD_CACHE_DIR", "HOME", "XDG_CACHE_HOME"])
-    host.settings |= {"LD_PRELOAD": shim, "ASAN_OPTIONS": "verify_asan_link_order=0"} | settings
+    host.settings |= imitation | settings
     assert host.compile(graph(0), graph(0)) == ["miss", "hit"]
     assert (reason in host.warnings) == ("GCD_CACHE_DIR" in settings)
     shown = host.stats("settings")
     assert shown["GCD_CACHE_DIR"] == {"value": "/var/tmp/gcd-0", "origin": reason}
     assert shown["GCD_SOCKET"]["value"].startswith("/var/tmp/gcd-0/")
     assert reason in mounts("cat /var/tmp/gcd-0/gcdd.log") and mounts("ls /run") == ""
+
+
+FUSE = 0x65735546
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "is_local"),
+    [
+        ("wekafs", 0x18031977, False),
+        ("panfs", 0xAAD7AAEA, False),
+        ("fuse.glusterfs", FUSE, False),
+        ("fuse.fuse-overlayfs", FUSE, True),
+        ("fuseblk", FUSE, True),
+    ],
+)
+def test_kinds_of_file_system(host, mounts, imitation, name, number, is_local):
+    device = host.directory.stat().st_dev
+    (host.directory / ".cache/gcd").mkdir(parents=True)
+    table = f"1 1 0:999 / /a rw - fuseblk a rw\n2 1 {os.major(device)}:{os.minor(device)} / /b rw"
+    (file := host.directory / "mounts").write_text(f"{table} - {name} b rw\n")
+    host.settings |= imitation | {"HOME": host.directory, "MOUNTS": file}
+    host.settings |= {"FS_PATH": host.directory, "FS_TYPE": number}
+    assert host.stats()["cache"].startswith(str(host.directory) if is_local else "/var/tmp/")
+
+
+def test_cache_does_not_move_from_one_network_to_another(host, mounts, imitation):
+    host.settings |= imitation | {"HOME": "/run/nfs", "FS_PATH": "/var/tmp", "FS_TYPE": 0x6969}
+    assert host.stats()["cache"] == "/dev/shm/gcd-0/cache.db"
 
 
 @pytest.mark.full

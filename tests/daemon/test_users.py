@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -144,6 +145,23 @@ def test_system_daemon_of_another_build_is_passed_over(public, system):
     assert ann.compile(chain("exp"), chain("exp")) == ["miss", "hit"]
     assert ann.warnings.count("not using the daemon") == 1
     assert f"(build {'0' * 12})" in ann.warnings and f"(build {ours})" in ann.warnings
+
+
+@pytest.mark.skipif(not shutil.which("systemd-socket-activate"), reason="there is no systemd")
+def test_daemon_on_a_socket_of_roots_is_trusted(public):
+    """As under systemd, where root listens, and the daemon runs as a user of its own."""
+    settings = public.environment(GCD_SOCKET=None, GCD_GROUP=GROUP)
+    passed = [f"--setenv={name}={value}" for name, value in settings.items()]
+    daemon = [*public.as_user(OWNER).prefix, public.programs / "gcdd"]
+    command = ["systemd-socket-activate", "-l", public.socket, *passed, *daemon]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as manager:
+        assert b"Listening" in manager.stderr.readline()
+        public.socket.chmod(0o666)
+        try:
+            how = {"env": {"GCD_DAEMON_USER": None, "GCD_AUTOSTART": 0}}
+            assert public.as_user(ANN).compile(*[chain("exp")] * 2, **how) == ["miss", "hit"]
+        finally:
+            manager.terminate()
 
 
 HOSTILE = "x'); DROP TABLE jobs;--\x1b[2J\"\n\u009b"

@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "common/bundle.h"
-#include "common/graph.h"
-#include "common/plan.h"
+#include "common/graph/graph.h"
+#include "common/plan/plan.h"
 #include "daemon/cache/record.h"
-#include "daemon/server/inquiry.h"
+#include "daemon/server/parse.h"
 #ifdef WITH_COMPILER
 #include "daemon/compiler/compiler.h"
 #endif
@@ -22,8 +22,8 @@ typedef struct {
 static void read_frame(void *context) {
     Trial *t = context;
     if (t->input.len >= FRAME_HEADER && wire_frame_length(t->input.data) <= MAX_FRAME)
-        inquiry_read(&t->arena, (Bytes){t->input.len - FRAME_HEADER, t->input.data + FRAME_HEADER},
-                     &(Inquiry){0});
+        parse_request(&t->arena, (Bytes){t->input.len - FRAME_HEADER, t->input.data + FRAME_HEADER},
+                      &(ParsedRequest){0});
 }
 
 static const char *checked_text(Arena *arena, const Graph *graph) {

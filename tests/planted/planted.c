@@ -16,30 +16,30 @@ static void notice(Arena *arena, const char *subsystem, const char *pass, const 
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-Program *__real_ir_program(Job *job);
-bool __real_job_applies(Job *job, Pass pass, int call);
-void __real_ir_follow(Program *p, const Node *node);
+Ir *__real_ir_new(Session *session);
+bool __real_session_applies(Session *session, Pass pass, int call);
+void __real_ir_follow(Ir *ir, const Node *node);
 const char *__real_kernel_source(Arena *arena, const Kernel *kernel, int capacity);
 
-Program *__wrap_ir_program(Job *job) {
+Ir *__wrap_ir_new(Session *session) {
     has_struck = false;
-    return __real_ir_program(job);
+    return __real_ir_new(session);
 }
 
-bool __wrap_job_applies(Job *job, Pass pass, int call) {
-    bool applies = __real_job_applies(job, pass, call);
-    const char *subsystem = job_tally_name(job->subsystem);
-    if (applies && (size_t)call < job->graph->n_calls)
-        notice(job->arena, subsystem ? subsystem : "lower", job_tally_name(pass),
-               job->graph->calls[call]->op);
+bool __wrap_session_applies(Session *session, Pass pass, int call) {
+    bool applies = __real_session_applies(session, pass, call);
+    const char *subsystem = session_tally_name(session->subsystem);
+    if (applies && (size_t)call < session->graph->n_calls)
+        notice(session->arena, subsystem ? subsystem : "lower", session_tally_name(pass),
+               session->graph->calls[call]->op);
     return applies;
 }
 
 /* Differentiation names what it makes after the rule that it comes from, and the partition then
  * follows those nodes. */
-void __wrap_ir_follow(Program *p, const Node *node) {
-    notice(p->arena, "gradient", "-", node->origin);
-    __real_ir_follow(p, node);
+void __wrap_ir_follow(Ir *ir, const Node *node) {
+    notice(ir->arena, "gradient", "-", node->origin);
+    __real_ir_follow(ir, node);
 }
 
 const char *__wrap_kernel_source(Arena *arena, const Kernel *kernel, int capacity) {

@@ -49,6 +49,7 @@ CASES = {
     "tests": (ALL, each("isnan isinf logical_not"), M),
     "activations": (FLOATS, each("gelu silu mish elu leaky_relu softplus hardtanh relu6"), M),
     "hard_activations": (FLOATS, each("hardswish hardsigmoid"), M),
+    "hardshrink": (FLOATS, lambda x: (F.hardshrink(x), F.hardshrink(x, 2.0)), M),
     "activation_arguments": (
         FLOATS,
         lambda x: (

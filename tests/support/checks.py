@@ -31,11 +31,15 @@ def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def sweep(cases, one_in):
-    """Parameters of which a fixed slice runs by default, and the rest under --full."""
-    for case in cases:
-        name = "-".join(str(part).removeprefix("torch.") for part in case)
-        chosen = zlib.crc32(name.encode()) % one_in == 0
+def sweep(cases, one_in, kind_of=lambda *case: None):
+    """Parameters of which a fixed slice runs by default, and the rest under --full. The slice has
+    at least one case of each kind that `kind_of` names."""
+    named = {"-".join(str(part).removeprefix("torch.") for part in case): case for case in cases}
+    draws = {name: zlib.crc32(name.encode()) % one_in for name in named}
+    luckiest = {kind_of(*named[name]): name for name in sorted(named, key=draws.get, reverse=True)}
+    luckiest.pop(None, None)
+    for name, case in named.items():
+        chosen = draws[name] == 0 or name in luckiest.values()
         yield pytest.param(*case, id=name, marks=() if chosen else pytest.mark.full)
 
 
@@ -60,15 +64,9 @@ def copies(args, widen=False):
     return tree_map(duplicate, args)
 
 
-def _sharing(values):
+def sharing(values):
     keys = [x.untyped_storage()._cdata for x in values if isinstance(x, torch.Tensor)]
     return [keys.index(key) for key in keys]
-
-
-def strides_of(x):
-    return [
-        stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()
-    ]
 
 
 def compare(compiled, function, *args, narrowest=None, strides=True):
@@ -80,13 +78,16 @@ def compare(compiled, function, *args, narrowest=None, strides=True):
     for callee, widen in ((compiled, False), (function, False), (widened, True)):
         given = copies(args, widen)
         runs.append(tree_leaves((callee(*given), given)))
-    assert _sharing(runs[0]) == _sharing(runs[1])
+    assert sharing(runs[0]) == sharing(runs[1]), "memory is shared otherwise"
     for got, eager, exact in zip(*runs, strict=True):
         if not isinstance(eager, torch.Tensor):
             assert type(got) is type(eager) and got == eager
             continue
         oracle.assert_values_agree(got, eager, exact, narrowest)
-        assert not strides or strides_of(got) == strides_of(eager)
+        assert not strides or oracle.strides_of(got) == oracle.strides_of(eager), (
+            "the strides differ"
+        )
+        assert got.is_inference() == eager.is_inference()
     return runs[1]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -41,6 +42,8 @@ def assert_all_agree(got, eager, exact, narrowest=None):
         try:
             if not isinstance(b, torch.Tensor):
                 assert a is None if b is None else a == b
+            elif a is None:
+                raise AssertionError("None, where eager gives a tensor")
             elif b.dtype == torch.float64 and not narrowest:
                 torch.testing.assert_close(a, b, rtol=1e-9, atol=1e-11, equal_nan=True)
             else:
@@ -80,12 +83,26 @@ def compare_gradients(compiled, function, *args, used=None, narrowest=None):
     return runs[1]
 
 
-def check_gradients(function, *args, route="direct", dynamic=False, **comparison):
-    counts = Counting()
-    compiled = torch.compile(
+def whole(function, route="direct", dynamic=False):
+    """Compiled as one graph."""
+    return torch.compile(
         function, backend="gcd", fullgraph=True, dynamic=dynamic, options={"route": route}
     )
-    results = compare_gradients(compiled, function, *args, **comparison)
+
+
+each_way = pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param({}, id="static"),
+        pytest.param({"dynamic": True}, id="dynamic"),
+        pytest.param({"route": "aot"}, id="aot", marks=pytest.mark.full),
+    ],
+)
+
+
+def check_gradients(function, *args, route="direct", dynamic=False, **comparison):
+    counts = Counting()
+    results = compare_gradients(whole(function, route, dynamic), function, *args, **comparison)
     assert counts["direct"] + counts["via_aot"] >= 1
     assert route != "direct" or counts["opaque_steps"] == 0
     return results
@@ -103,3 +120,11 @@ def same_as_eager(script, function, route="direct"):
         results.append(script(callee))
     torch.testing.assert_close(*results)
     return results[0]
+
+
+def saved_by(callee, *args):
+    """What a call saves, leaving out its arguments."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        callee(*args)
+    return [x for x in saved if not any(x is arg for arg in args)]

@@ -66,12 +66,14 @@ class Site:
         return subprocess.Popen(command, env=self.environment(**env or {}), **pipes, **how)
 
     def run(self, program, *args, text="", status=0, env=None, **how):
-        """Returns its standard output if it is to succeed, and else its standard error."""
+        """Returns its standard output if it is to succeed, and else its standard error. `status`
+        may list several. None is any that the program gives itself: a crash always fails."""
         process = self.start(program, *args, env=env, **how)
         given = text.encode() if isinstance(text, str) else text
         out, err = (data.decode(errors="replace") for data in process.communicate(given, 600))
         assert_clean(err)
-        assert status is None or process.returncode == status, out + err
+        allowed = range(256) if status is None else status if type(status) is tuple else [status]
+        assert process.returncode in allowed, f"status {process.returncode}: {out}{err}"
         self.warnings = re.sub(r"==\d+==WARNING: .*swapcontext.*\n", "", err)
         return out if status == 0 else self.warnings
 

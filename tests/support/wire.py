@@ -1,7 +1,9 @@
 """Just enough protobuf to say things to the daemon that libgcd never would."""
 
 import socket
+import socketserver
 import struct
+import threading
 from contextlib import suppress
 
 
@@ -28,16 +30,20 @@ def _read_varint(data, at):
     return number | data[at] << shift, at + 1
 
 
-def fields(data):
-    """The last value of each field of a message that has only integers and strings."""
-    found, at = {}, 0
+def items(data):
+    """Each field's number and value: an integer, or bytes. A double is its eight bytes."""
+    at = 0
     while at < len(data):
         tag, at = _read_varint(data, at)
-        value, at = _read_varint(data, at)
-        if tag & 7 == 2:
+        value, at = (8, at) if tag & 7 == 1 else _read_varint(data, at)
+        if tag & 7:
             value, at = data[at : at + value], at + value
-        found[tag >> 3] = value
-    return found
+        yield tag >> 3, value
+
+
+def fields(data):
+    """The last value of each field."""
+    return dict(items(data))
 
 
 def hello(protocol=1, job=""):
@@ -110,6 +116,28 @@ class Client:
     def ask(self, request):
         self.send(request)
         return self.receive()
+
+
+class Mock(socketserver.ThreadingUnixStreamServer):
+    """Listens in a daemon's place, and gives each request to `answer` for its reply."""
+
+    daemon_threads = True
+
+    def __init__(self, path, answer):
+        super().__init__(str(path), None)
+        self.path, self.answer = path, answer
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def finish_request(self, connection, _):
+        with connection.makefile("rb") as stream, suppress(ConnectionError):
+            while header := stream.read(4):
+                reply = self.answer(stream.read(struct.unpack("<I", header)[0]))
+                connection.sendall(struct.pack("<I", len(reply)) + reply)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+        self.path.unlink()
 
 
 def is_failure(reply):

@@ -1,12 +1,14 @@
 """These tests run on the GPU if there is one, and otherwise on the emulator."""
 
+import functools
 import os
 import zlib
 
 import pytest
 import torch
-from support import programs
-from torch_gcd import _daemon, _errors, _install, _native
+from support import fresh, programs, sanitizing
+from support.checks import Counting
+from torch_gcd import _daemon, _errors, _frames, _install, _native
 
 # Importing PyTorch's op database forbids this afterwards.
 torch.backends.cudnn.allow_tf32 = False
@@ -36,6 +38,8 @@ def daemon(tmp_path_factory):
     site = _site(tmp_path_factory, "daemon", programs.installed_dir() / "bin")
     os.environ.update(site.settings, GCD_STRICT="1", GCD_TARGET="emu")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("aot"))
+    # Under GCD_RESTORE=verify, one run of the tests checks the frames that the last has saved.
+    os.environ.setdefault("GCD_RESTORE_DIR", str(programs.ROOT / "build"))
     torch.set_num_threads(1)
     yield site
     site.close()
@@ -49,6 +53,22 @@ def own_daemon(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     yield site
     site.close()
+
+
+@pytest.fixture(scope="session")
+def fresh_processes(daemon):
+    server = fresh.Server()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def run(fresh_processes, tmp_path):
+    """Runs the program in tmp_path under GCD_RESTORE=1, with a folder of frames of its own."""
+    if torch.__version__.partition("+")[0] not in _frames.RELEASES:
+        pytest.skip("gcd restores no frames on this release of PyTorch")
+    settings = {"GCD_RESTORE": "1", "GCD_RESTORE_DIR": str(tmp_path / "saved")}
+    return functools.partial(fresh_processes.run, tmp_path, **settings)
 
 
 @pytest.fixture(scope="session")
@@ -81,21 +101,34 @@ def sanitized(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def count_frames(request):
+    counts = Counting()
+    yield
+    if os.environ.get("GCD_RESTORE") == "verify":
+        frames = request.module.__name__, counts["frames_restored"], counts["frames_traced"]
+        request.node.user_properties.append(("frames", frames))
+
+
+@pytest.fixture(autouse=True)
 def graphs(monkeypatch, sanitized, request):
     """The text and summary of each graph that the test compiles.
 
-    Afterwards each is also compiled by NVRTC, and run on made-up inputs under the sanitizers: for a
-    fixed sixth of the tests, and for all under --full.
+    Afterwards each is also compiled by NVRTC, and run on the same inputs under the sanitizers: for
+    a fixed sixth of the tests, and for all under --full.
     """
     seen = []
-    compile_graph = _daemon.compile_graph
+    ask = _daemon.request
 
-    def note(source, *rest):
-        program, summary = compile_graph(source, *rest)
-        seen.append((source, summary))
-        return program, summary
+    def note(source, *args, **kwargs):
+        program = ask(source, *args, **kwargs)
+        seen.append((source, program.summary))
+        return program
 
-    monkeypatch.setattr(_daemon, "compile_graph", note)
+    is_chosen = (
+        request.config.getoption("--full") or zlib.crc32(request.node.name.encode()) % 6 == 0
+    )
+    inputs = sanitizing.record_inputs(monkeypatch) if is_chosen and sanitized else {}
+    monkeypatch.setattr(_daemon, "request", note)
     monkeypatch.setattr(_errors, "_warned", set())
     for name, result in DYNAMOS_TELEMETRY.items():
         monkeypatch.setattr(f"torch._dynamo.{name}", lambda *_, r=result: r, raising=False)
@@ -103,15 +136,8 @@ def graphs(monkeypatch, sanitized, request):
     torch.manual_seed(0)
     yield seen
     monkeypatch.undo()
-    is_chosen = (
-        request.config.getoption("--full") or zlib.crc32(request.node.name.encode()) % 6 == 0
-    )
-    for source, summary in (
-        {source: summary for source, summary in seen}.items() if is_chosen else ()
-    ):
+    for source in dict(seen) if is_chosen else ():
         if not torch.cuda.is_available():
             _native.compile(None, source, "sm_90", _install.nvrtc_dir())
-        # Made-up sizes could break what Dynamo guards, and made-up indices may be out of range.
-        if sanitized and not summary["opaque"] and "symbol " not in source:
-            complaint = sanitized.emulate(source, status=None)
-            assert not complaint or "out of bounds" in complaint or "needs PyTorch" in complaint
+        if source in inputs:
+            sanitizing.run_again(sanitized, source, inputs[source])

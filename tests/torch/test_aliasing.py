@@ -135,6 +135,19 @@ def test_overlap_with_a_mutated_input_is_never_run_compiled(route, monkeypatch):
     assert counts["fallbacks"] == 1
 
 
+@pytest.mark.parametrize("later", ["moved", "apart"])
+def test_inputs_that_aotautograd_has_merged_must_stay_where_they_were(later, monkeypatch):
+    def function(a, b):
+        a.neg_()
+        return b * 2
+
+    compiled, both = torch.compile(function, backend="gcd", options={"route": "aot"}), rand(12)
+    compare(compiled, function, both[:8], both[4:])
+    monkeypatch.delenv("GCD_STRICT")
+    with pytest.warns(torch_gcd.GcdWarning, match="lie elsewhere"):
+        compare(compiled, function, both[:8], both[2:10] if later == "moved" else rand(12)[4:])
+
+
 def test_mutation_is_visible_to_autograd():
     weight, x = rand(4).requires_grad_(), rand(4)
     loss = (weight * x).sum()
@@ -154,7 +167,7 @@ def test_write_through_a_view_without_a_rule():
     x = rand(6, 6)
     for got, eager in zip(compiled(x), function(x), strict=True):
         assert torch.equal(got, eager)
-    assert counts["via_aot"] == 1
+    assert counts["direct"] == 1
 
 
 def test_write_through_a_view_as_another_dtype():

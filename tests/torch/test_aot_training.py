@@ -3,58 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Counting, leaf, rand, tensor
-from support.gradients import check_gradients, direct
-
-
-class Sixfold(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, g):
-        return g * 6
-
-
-@torch.compiler.allow_in_graph
-def hidden_function(x):
-    return Sixfold.apply(x)
-
-
-@torch.library.custom_op("gcd_test::cube", mutates_args=())
-def cube(x: torch.Tensor) -> torch.Tensor:
-    return x**3
-
-
-cube.register_fake(torch.empty_like)
-cube.register_autograd(
-    lambda ctx, g: 3 * g * ctx.saved_tensors[0] ** 2,
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
-
-INDIRECT = {
-    "function": lambda x: Sixfold.apply(x.sin()).cos(),
-    "hidden_function": lambda x: hidden_function(x.sin()).cos(),
-    "custom_op": lambda x: cube(x.sin()) + 1,
-    "opaque_op": lambda x: x.sin().sort(1).values * 2,
-    "complex_numbers": lambda x: torch.fft.rfft(x).abs() + x.sum(),
-}
-
-
-@pytest.mark.parametrize("name", INDIRECT)
-def test_trains_through_aot(name):
-    counts = Counting()
-    check_gradients(INDIRECT[name], leaf(4, 8), route="auto")
-    assert (counts["direct"], counts["via_aot"]) == (0, 1)
-
-
-def test_a_subclass_trains_through_aot():
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    x = TwoTensor(rand(4, 8), rand(4, 8)).requires_grad_()
-    torch.compile(lambda x: x.sin().sum(), backend="gcd")(x).backward()
-    torch.testing.assert_close((x.grad.a, x.grad.b), (x.a.cos(), x.b.cos()))
+from support.checks import Counting, compare, leaf, rand, tensor
+from support.gradients import check_gradients
+from torch.utils.checkpoint import checkpoint
 
 
 def test_opaque_steps_without_a_gradient_stay_direct():
@@ -66,16 +17,6 @@ def test_opaque_steps_without_a_gradient_stay_direct():
     assert (counts["direct"], counts["opaque_steps"]) == (1, 3)
 
 
-def test_deterministic_mode_has_no_atomic_additions():
-    torch.use_deterministic_algorithms(True)
-    try:
-        with pytest.raises(Exception, match="in an order that varies"):
-            direct(F.embedding)(tensor([1, 1]), leaf(4, 8))
-        check_gradients(F.embedding, tensor([1, 1]), leaf(4, 8), route="auto")
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def test_aot_graphs_come_from_its_cache_the_second_time():
     from torch._dynamo.utils import counters
 
@@ -85,6 +26,76 @@ def test_aot_graphs_come_from_its_cache_the_second_time():
     hits = []
     for _ in range(2):
         torch.compiler.reset()
-        check_gradients(function, leaf(4, 8), rand(8), route="auto")
+        check_gradients(function, leaf(4, 8), rand(8), route="aot")
         hits.append(counters["aot_autograd"]["autograd_cache_hit"])
     assert hits[1] == hits[0] + 1, counters["aot_autograd"]
+
+
+def test_equal_outputs_stay_apart():
+    def twice(x):
+        return x.cummax(0).values, x.cummax(0).values
+
+    compare(torch.compile(twice, backend="gcd", options={"route": "aot"}), twice, leaf(7))
+
+
+def test_a_write_to_the_imaginary_part_of_a_transposed_tensor():
+    def function(x):
+        z = torch.complex(x.t(), x.t() * 2)
+        z.imag.masked_fill_(z.imag > 0, 3)
+        return z.abs()
+
+    check_gradients(function, leaf(3, 4), route="aot")
+
+
+def through_a_copy(x, state):
+    y = (x * state.clone()).sin()
+    state.mul_(2)
+    return y
+
+
+def through_a_view(x, state):
+    y = (x + state.t()[0, :, None]).sin()
+    state[0] = 1
+    return y
+
+
+def moving_average(x, state):
+    loss = (x - state).square().mean()
+    state.lerp_(x.detach(), 0.1)
+    return loss
+
+
+@pytest.mark.parametrize("budget", [1, 0])
+@pytest.mark.parametrize("function", [through_a_copy, through_a_view, moving_average])
+def test_backward_sees_an_input_as_it_was_before_a_write(function, budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        check_gradients(function, leaf(3, 4), rand(3, 8, dtype=torch.float64)[:, ::2], route="aot")
+
+
+def test_dropout_in_a_checkpoint():
+    def function(x):
+        return checkpoint(lambda y: F.dropout(y.exp(), 0.5) * 2, x, use_reentrant=False)
+
+    y = torch.compile(function, backend="gcd", options={"route": "aot"})(x := leaf(64))
+    assert 0 < y.count_nonzero() < 64
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_an_unused_output_is_reported_unless_it_leads_to_a_used_one(is_apart, recwarn):
+    def function(x):
+        root = x.sqrt()
+        return (x if is_apart else root).sum(), root
+
+    torch.compile(function, backend="gcd", options={"route": "aot"})(leaf(3))[0].backward()
+    assert any("detach that output" in str(said.message) for said in recwarn) == is_apart
+
+
+def test_a_write_through_a_transpose_keeps_the_owners_strides():
+    def function(x):
+        y = x * 2
+        y.transpose(0, 1).zero_()
+        return y + 1
+
+    compiled = torch.compile(function, backend="gcd", dynamic=True, options={"route": "aot"})
+    compare(compiled, function, leaf(5, 3, 4))

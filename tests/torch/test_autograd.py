@@ -6,21 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.checks import DEVICE, Counting, leaf, rand, tensor
-from support.gradients import check_gradients, compare_gradients, direct, same_as_eager
+from support.gradients import check_gradients, compare_gradients, direct, same_as_eager, saved_by
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
 
 
 def layer(x, w):
     return (x @ w).tanh() @ w.t()
-
-
-def saved_by(callee, *args):
-    """What a call saves, leaving out its arguments."""
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        callee(*args)
-    return [x for x in saved if not any(x is arg for arg in args)]
 
 
 def test_one_request_brings_forward_and_backward():
@@ -183,34 +174,6 @@ def test_cross_entropy_saves_the_logits_and_a_few_numbers_a_row():
         direct(lambda x, y: F.cross_entropy(x.float(), y)), logits, tensor(list(range(16)))
     )
     assert max(t.numel() for t in saved) == 16
-
-
-def block(x, w):
-    heads = F.layer_norm(x @ w, (16,)).view(2, 2, 8, 16)
-    return x + F.gelu(F.scaled_dot_product_attention(heads, heads, heads).reshape(32, 16)) @ w
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_regions_save_only_their_inputs(reentrant):
-    def function(x, w):
-        for _ in range(3):
-            x = checkpoint(block, x, w, use_reentrant=reentrant)
-        return x
-
-    def script(callee):
-        x, w = leaf(32, 16), leaf(16, 16)
-        callee(x, w).sum().backward()
-        return x.grad, w.grad
-
-    same_as_eager(script, function)
-    saved = saved_by(direct(function), leaf(32, 16), leaf(16, 16))
-    assert [t.numel() for t in saved if t.numel() > 64] == [32 * 16] * 2
-
-
-def test_a_compiled_function_under_eager_checkpointing():
-    x, compiled = leaf(64, 16), direct(lambda x: F.dropout(x, 0.5))
-    y = checkpoint(lambda x: compiled(x).square(), x, use_reentrant=False)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y / x)
 
 
 # Mixed precision

@@ -3,7 +3,9 @@
 import pytest
 import torch
 from support.checks import leaf, rand, tensor
-from support.gradients import check_gradients, direct, same_as_eager
+from support.gradients import check_gradients, compare_gradients, direct, same_as_eager
+from support.random_steps import Reversed, hide, hide_reversed
+from torch_gcd import GcdWarning
 
 
 def writes_to_intermediates(x, w):
@@ -31,6 +33,13 @@ def unrecorded_writes(x, w):
     return y.square() * scale + inner, y.detach() * x
 
 
+def idle_view_without_grad(x, w):
+    y = x * w
+    with torch.no_grad():
+        same = y.flatten(1)
+    return y * x + same * x, x.flatten(1)
+
+
 def write_to_a_detached_tensor(x, w):
     y = x * 2
     alias = y.detach()
@@ -56,6 +65,7 @@ ALIASING = [
     writes_to_intermediates,
     overwritten,
     unrecorded_writes,
+    idle_view_without_grad,
     write_to_a_detached_tensor,
     views_of_one_result,
     result_and_its_views,
@@ -140,3 +150,73 @@ def test_grad_mode_turned_on_inside():
         return y, x * 2
 
     same_as_eager(script, function)
+
+
+def alias_of_a_result(x, w):
+    y = x * 2
+    return y, y.detach().add_(w)
+
+
+def alias_of_an_input(x, w):
+    return x.detach().add_(w)[1:], x * 2
+
+
+def reversed_result(x, w):
+    y = x * w
+    return y, Reversed.apply(y)
+
+
+class Split(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ((y := x * 2)[:2], y[2:]))
+    backward = staticmethod(lambda ctx, g, h: torch.cat([g, h]) * 3)
+
+
+class WithLast(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (y := x * 2, y[-1]))
+    backward = staticmethod(lambda ctx, g, h: g + h * 10)
+
+
+def reversed_twice_over(x, w):
+    y = hide_reversed(x * w)
+    return y, torch.dropout(y, 0.5, False), x.to(torch.complex128)
+
+
+def hidden_alias(x, w):
+    y = x * w
+    return hide(y, "detach").unfold(1, 2, 2), y.unfold(1, 2, 2), x.to(torch.complex128)
+
+
+def part_of_a_reversed_input(x, w):
+    return Reversed.apply(x)[1:], w * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        alias_of_a_result,
+        alias_of_an_input,
+        reversed_result,
+        part_of_a_reversed_input,
+        reversed_twice_over,
+        hidden_alias,
+        lambda x, w: Split.apply(x * w),
+        lambda x, w: WithLast.apply(x * w),
+    ],
+)
+def test_two_histories_in_one_memory_run_uncompiled(function, monkeypatch):
+    monkeypatch.delenv("GCD_STRICT")
+    with pytest.warns(GcdWarning, match="shares memory with another tensor, and not its gradient"):
+        compare_gradients(torch.compile(function, backend="gcd"), function, leaf(3, 4), leaf(4))
+
+
+def test_a_new_storage_for_an_input_runs_uncompiled(monkeypatch):
+    def function(x, y):
+        before = x * 3
+        x.data = y
+        return before + x
+
+    monkeypatch.delenv("GCD_STRICT")
+    x, y = tensor([1.0, 2.0]).requires_grad_(), tensor([5.0, 6.0])
+    with pytest.warns(GcdWarning, match="another storage"):
+        assert torch.compile(function, backend="gcd")(x, y).tolist() == [8, 12]
+    assert x.data_ptr() == y.data_ptr()

@@ -13,7 +13,8 @@ import torch
 import torch_gcd
 from support.checks import rand
 from support.layers import DEPTH, ODD_ONE, Stack, last_line_of
-from torch_gcd import _direct, _runner
+from torch_gcd._record.dispatcher import Dispatcher
+from torch_gcd._run.compiled import CompiledGraph
 
 FULL = {"marks": pytest.mark.full}
 ODD_BLOCK = f"blocks.{ODD_ONE}"
@@ -115,29 +116,29 @@ def in_three_graphs(x):
 
 @pytest.mark.full
 def test_a_fault_in_cuda_graphs(monkeypatch):
-    run_plan = _runner.Runner.run_plan
+    call = CompiledGraph.__call__
 
-    def spoil_replays(runner, inputs, caller):
+    def spoil_replays(graph, args):
         replays = torch_gcd.stats()["cudagraph_replays"]
-        made = run_plan(runner, inputs, caller)
-        if torch_gcd.stats()["cudagraph_replays"] > replays and "slice" in runner.source:
-            made[0] += caller.tensors[0].numel() == 8
+        made = call(graph, args)
+        if torch_gcd.stats()["cudagraph_replays"] > replays and "slice" in graph.source:
+            made[0] += args[0].numel() == 8
         return made
 
-    monkeypatch.setattr(_runner.Runner, "run_plan", spoil_replays)
+    monkeypatch.setattr(CompiledGraph, "__call__", spoil_replays)
     finding = torch_gcd.bisect(agrees(in_three_graphs, rand(8), calls=6, cudagraphs=True))
     assert finding.subsystem == "CUDA graphs"
     assert finding.line == f"{__file__}:{in_three_graphs.__code__.co_firstlineno + 3}"
 
 
 def test_a_fault_in_the_recorder(monkeypatch):
-    restate = _direct._Recorder.restate
+    restate = Dispatcher.restate
 
     def mistake(recorder, op, args, kwargs):
         wrong = torch.ops.aten.abs.default if op is torch.ops.aten.neg.default else op
         return restate(recorder, wrong, args, kwargs)
 
-    monkeypatch.setattr(_direct._Recorder, "restate", mistake)
+    monkeypatch.setattr(Dispatcher, "restate", mistake)
     finding = torch_gcd.bisect(agrees(lambda x: x.neg(), rand(8).abs()))
     assert (finding.verdict, finding.layer) == ("found", "recorder")
 

@@ -155,6 +155,21 @@ def test_op_rules(rules, opaque, graphs):
     assert ("aten.linear" in graphs[0][0]) == ("aten.linear" not in rules)
 
 
+@pytest.mark.parametrize("key", ["my-block", "it's", "a b", "7"])
+def test_op_rules_take_any_name_of_a_module(key):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.d = torch.nn.ModuleDict({key: torch.nn.Tanh(), "other": torch.nn.Tanh()})
+
+        def forward(self, x):
+            return self.d["other"](self.d[key](x))
+
+    counts, options = Counting(), {"op_rules": {f"d.{key}": "pytorch"}}
+    compare(torch.compile(Model(), backend="gcd", options=options), Model(), rand(4))
+    assert counts["opaque_steps"] == 1
+
+
 def test_op_rules_reach_attention_and_say_why(caplog):
     def function(x):
         return F.scaled_dot_product_attention(x, x, x).sin()
@@ -174,22 +189,13 @@ def test_an_unknown_rule_lists_the_known():
 
 
 def test_an_error_names_op_module_line_and_reason():
-    options = {"route": "direct", "op_rules": {"blocks.1.1": "pytorch"}}
-    with pytest.raises(
-        Exception, match=r"aten\.gelu.*leaves it to PyTorch.*blocks.*test_dynamo\.py:\d+"
-    ) as caught:
-        torch.compile(Nested().to(DEVICE), backend="gcd", options=options)(rand(4, 8))
-    error = caught.value.inner_exception
-    assert isinstance(error, torch_gcd.GcdError) and "aten.gelu" in str(error.__cause__)
-
-
-def test_the_daemons_refusal_is_the_first_cause():
     model = torch.nn.Sequential(torch.nn.Embedding(4, 8, sparse=True)).to(DEVICE)
     compiled = torch.compile(lambda i: model(i), backend="gcd", options={"route": "direct"})
     wanted = r"aten\.embedding.*its gradient is sparse.*\(0, .*test_dynamo\.py:\d+\)"
     with pytest.raises(Exception, match=wanted) as caught:
         compiled(tensor([1, 2]))
     error = caught.value.inner_exception
+    assert isinstance(error, torch_gcd.GcdError)
     while error.__cause__:
         error = error.__cause__
     assert isinstance(error, torch_gcd._native.Error) and "its gradient is sparse" in str(error)

@@ -5,9 +5,15 @@ import torch
 import torch.nn.functional as F
 from support.cases import CASES, narrowest_of
 from support.checks import copies, leaf, rand, sweep, tensor
-from support.gradients import assert_all_agree, check_gradients, compare_gradients, differentiate
+from support.gradients import (
+    assert_all_agree,
+    check_gradients,
+    compare_gradients,
+    differentiate,
+    same_as_eager,
+)
 from torch.utils._pytree import tree_leaves
-from torch_gcd import _conventions
+from torch_gcd._record.conventions import clamps_are_strict
 
 NO_GRADIENTS = {"tests", "logic", "bits", "shifts", "integer_powers", "fills", "truth"}
 NAMES = [name for name in CASES if name not in NO_GRADIENTS]
@@ -31,7 +37,7 @@ def prepare(name, dtype, make=rand):
 
 def route_of(name):
     """Later releases of PyTorch have a gradient of their own for bounds that are tensors."""
-    return "auto" if name.startswith("clamps") and _conventions.clamps_are_strict() else "direct"
+    return "auto" if name.startswith("clamps") and clamps_are_strict() else "direct"
 
 
 def _has_a_formula(result):
@@ -105,6 +111,21 @@ def test_clamps_at_their_bounds():
     )
 
 
+@pytest.mark.parametrize("dtype", CASES["hardshrink"][0], ids=str)
+def test_hardshrink_at_its_bound(dtype):
+    """16 bits round 0.3 up. The tensor is short, since eager's CPU vectors give NaN no gradient."""
+
+    def script(function):
+        x = tensor([0.3, -0.3, 0.31, 0, torch.inf, -torch.inf, torch.nan], dtype).requires_grad_()
+        results = function(x)
+        gradients = [
+            torch.autograd.grad(y, x, torch.ones_like(y), retain_graph=True) for y in results
+        ]
+        return [(y[:-1], y[-1].isnan()) for y in results], gradients
+
+    same_as_eager(script, lambda x: (F.hardshrink(x, 0.3), F.hardshrink(x, -1)))
+
+
 def test_saturated_and_infinite_arguments():
     functions = [torch.sigmoid, F.silu, F.softplus, F.elu, F.relu, torch.tanh, F.hardtanh, F.mish]
     x = tensor([-800.0, -100, 0, 100, 800], torch.float64).requires_grad_()
@@ -161,3 +182,15 @@ def test_attention_whose_mask_hides_whole_rows(first, graphs):
 
 def test_a_filled_index_that_repeats_counts_once():
     check_gradients(lambda x, value: x.index_fill(1, tensor([1, 3, 1]), value), leaf(4, 5), leaf())
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("correction", [3, 5])
+def test_a_variance_with_no_freedom_left(correction):
+    def function(*xs):
+        over = [{}, {"dim": 0}] * 2
+        ops = [torch.var] * 2 + [torch.std] * 2
+        return [op(x, correction=correction, **d) for op, x, d in zip(ops, xs, over, strict=True)]
+
+    values = [tensor([0.0, 2.0, 4.0], torch.float64).requires_grad_() for _ in range(4)]
+    check_gradients(function, *values)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 from support.checks import DEVICE, Counting, compare, leaf, rand, tensor
+from support.flags import matmul_flag
+from torch_gcd._graph.flags import math_flags
 
 BF16 = torch.bfloat16
 
@@ -110,6 +112,33 @@ def test_each_setting_has_its_own_entry(name, route, graphs):
     with setting(*SETTINGS[name]):
         assert key() != before
     assert key() == before
+
+
+PRODUCT_FLAGS = {
+    ("allow_fp16_reduced_precision_reduction", False): ["allow reduced_precision_bf16_sums"],
+    ("allow_bf16_reduced_precision_reduction", False): ["allow reduced_precision_f16_sums"],
+    ("allow_fp16_reduced_precision_reduction", (False, False)): [
+        "allow reduced_precision_bf16_sums",
+        "require no_f16_split_k",
+    ],
+    ("allow_bf16_reduced_precision_reduction", (False, False)): [
+        "allow reduced_precision_f16_sums",
+        "require no_bf16_split_k",
+    ],
+    ("allow_fp16_accumulation", True): ["allow reduced_precision_sums", "allow f16_accumulation"],
+}
+
+
+@pytest.mark.parametrize(("name", "value"), PRODUCT_FLAGS)
+def test_a_flag_of_products_is_stated_and_makes_dynamo_compile_again(name, value):
+    compiled = torch.compile(lambda x: x + 1, backend="gcd")
+    x, counts = rand(4, dtype=torch.float16), Counting()
+    compiled(x)
+    with matmul_flag(name, value):
+        compiled(x)
+        assert math_flags(torch.device("cuda"))[:-1] == PRODUCT_FLAGS[name, value]
+    compiled(x)
+    assert counts["direct"] == 2
 
 
 JOB = """

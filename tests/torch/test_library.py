@@ -1,6 +1,7 @@
 """gcd.h from outside, on the emulator: PyTorch only supplies the right answers."""
 
 import ctypes
+import shutil
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import pytest
@@ -33,9 +34,12 @@ def describe(tensors):
     )
 
 
+LIBGCD = programs.installed_dir() / "lib/libgcd.so"
+
+
 class Library:
-    def __init__(self):
-        self.gcd = ctypes.CDLL(programs.installed_dir() / "lib/libgcd.so")
+    def __init__(self, path=LIBGCD):
+        self.gcd = ctypes.CDLL(path)
         self.gcd.gcd_last_error.restype = c_char_p
         self.device = c_void_p()
         self.check(self.gcd.gcd_device_open(-1, byref(self.device)))
@@ -181,3 +185,12 @@ def test_wrong_inputs(library, inputs, message):
     program = library.compile("symbol n to 8\n%x = input f32[n, 4]\n%y = aten.neg(%x)\noutput %y")
     with pytest.raises(RuntimeError, match=message):
         library.run(program, *inputs)
+
+
+def test_two_copies_of_libgcd_keep_their_kernels_apart(tmp_path):
+    """A process has two if it uses both torch_gcd and the C API."""
+    x = torch.randn(8)
+    for op in ("neg", "abs"):
+        copy = Library(shutil.copy(LIBGCD, tmp_path / f"{op}.so"))
+        program = copy.compile(f"%x = input f32[8]\n%y = aten.{op}(%x)\noutput %y")
+        assert torch.equal(copy.run(program, x), getattr(x, op)())

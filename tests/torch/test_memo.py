@@ -5,30 +5,34 @@ import torch
 import torch.nn.functional as F
 from support import suite
 from support.checks import DEVICE, rand, sweep
-from torch_gcd import _daemon, _memo
+from torch._guards import TracingContext
+from torch_gcd import _daemon
+from torch_gcd._record.memo import Memo
 
 
 class Recorded(BaseException):
     pass
 
 
-def assert_same_text(monkeypatch, function, *args, repeats):
-    """`repeats` says whether any node is to come from memory."""
+def assert_same_text(monkeypatch, function, *args, repeats, dynamic):
+    """And the same guards on sizes. `repeats` says whether any node is to come from memory."""
 
-    def stop(source, *_):
-        raise Recorded(source)
+    def stop(source, *_, **__):
+        guards = TracingContext.get().fake_mode.shape_env.guards
+        raise Recorded(source, {str(guard.expr) for guard in guards})
 
     def text():
         torch.compiler.reset()
         with pytest.raises(Recorded) as caught:
-            torch.compile(function, backend="gcd", options={"route": "direct"})(*args)
-        return str(caught.value)
+            options = {"route": "direct"}
+            torch.compile(function, backend="gcd", dynamic=dynamic, options=options)(*args)
+        return caught.value.args
 
-    found, repeat = [], _memo.Memo.repeat
-    monkeypatch.setattr(_daemon, "compile_graph", stop)
-    monkeypatch.setattr(_memo.Memo, "repeat", lambda *a: found.append(repeat(*a)) or found[-1])
+    found, repeat = [], Memo.repeat
+    monkeypatch.setattr(_daemon, "request", stop)
+    monkeypatch.setattr(Memo, "repeat", lambda *a: found.append(repeat(*a)) or found[-1])
     remembered = text()
-    monkeypatch.setattr(_memo.Memo, "visit", lambda *_: None)
+    monkeypatch.setattr(Memo, "visit", lambda *_: None)
     assert remembered == text()
     assert any(found) == repeats
 
@@ -80,14 +84,31 @@ def weight():
         (shared_weight, [lambda: rand(4, 4), weight, weight], True),
     ],
 )
-def test_nodes_that_look_alike(monkeypatch, function, makers, repeats):
-    assert_same_text(monkeypatch, function, *(make() for make in makers), repeats=repeats)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_nodes_that_look_alike(monkeypatch, function, makers, repeats, dynamic):
+    args = [make() for make in makers]
+    assert_same_text(monkeypatch, function, *args, repeats=repeats, dynamic=dynamic)
 
 
-@pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.WORKLOADS], 8)))
-def test_the_suite(monkeypatch, name):
+def test_sizes_that_only_happen_to_be_equal(monkeypatch):
+    def function(x, y):
+        return [t.sin().reshape(t.size(0), -1).cumsum(0) for t in (x, y, x + 1)]
+
+    x, y = rand(6, 4), rand(8, 4)[2:]
+    assert_same_text(monkeypatch, function, x, y, repeats=True, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [
+        *sweep([(name, False) for name in suite.WORKLOADS], 8),
+        # With dynamic=True the actor takes the log of a symbolic float, and so the other route.
+        *sweep([(name, True) for name in suite.WORKLOADS if name != "actor-train"], 30),
+    ],
+)
+def test_the_suite(monkeypatch, name, dynamic):
     with suite.miniature(name, DEVICE) as (model, inputs):
-        assert_same_text(monkeypatch, model, *inputs, repeats=True)
+        assert_same_text(monkeypatch, model, *inputs, repeats=True, dynamic=dynamic)
 
 
 def test_a_negated_parameter_keeps_its_sign():

@@ -112,9 +112,9 @@ def test_explain(capsys):
 
 
 def test_explain_says_why_a_graph_left_the_direct_route(capsys):
-    torch_gcd.explain(lambda x, by: x.sort().values * by, rand(8).requires_grad_(), by=2)
+    torch_gcd.explain(lambda x, by: torch.vmap(torch.sin)(x) * by, rand(8).requires_grad_(), by=2)
     told = capsys.readouterr().out
-    assert re.search(r"route: via AOTAutograd \(gradients: .*aten\.sort", told)
+    assert re.search(r"route: via AOTAutograd \(python_call: ", told)
     assert told.count("  entry ") == 2
 
 

@@ -6,7 +6,7 @@ import zlib
 import pytest
 import torch
 from support import oracle
-from support.checks import DEVICE, Counting, copies, strides_of
+from support.checks import DEVICE, Counting, copies
 from support.gradients import differentiate
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
@@ -29,6 +29,8 @@ MISTRACED = (
     "_batch_norm_with_update",
     "nn.functional.embedding_bag",
 )
+# They leave the direct route for their gradient alone. docs/ops.md gives the reasons.
+INDIRECT_GRADIENTS = ("native_layer_norm",)
 
 
 def cases():
@@ -79,7 +81,7 @@ class Comparison:
             else:
                 assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
                 if self.checks_strides and b.layout == torch.strided and role[0] == "output":
-                    assert strides_of(a) == strides_of(b), role
+                    assert oracle.strides_of(a) == oracle.strides_of(b), role
                 if has_values:
                     self.add_values(role, a, b, b if c is None or c.shape != b.shape else c)
 
@@ -153,6 +155,13 @@ def roles_of(function, args, with_gradients):
     ]
 
 
+def is_direct_without_gradients(function, args):
+    counts = Counting()
+    with torch.no_grad():
+        torch.compile(function, backend="gcd", fullgraph=True)(*copies(args))
+    return not counts["via_aot"]
+
+
 def check_samples(entry, args, comparison):
     """Compiles the samples as one graph, and returns how it went."""
     function = calling(entry.op)
@@ -175,7 +184,10 @@ def check_samples(entry, args, comparison):
         raise
     has_values = not entry.full_name.startswith(UNDEFINED) and not draws(function, args)
     comparison.add(roles_of(function, args, gradients), got, eager, exact, has_values)
-    return "opaque" if counts["opaque_steps"] else "compiled"
+    outcome = "opaque" if counts["opaque_steps"] else "compiled"
+    if gradients and counts["via_aot"] and entry.full_name not in INDIRECT_GRADIENTS:
+        assert not is_direct_without_gradients(function, args)
+    return outcome
 
 
 @pytest.mark.parametrize(("entry", "dtype"), list(cases()))

@@ -10,6 +10,7 @@ import torch_gcd
 from support.checks import DEVICE, Counting, check, compare, rand, tensor
 from support.gradients import check_gradients
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 
 @torch.library.custom_op("gcd_test::halves", mutates_args=())
@@ -49,6 +50,7 @@ OPAQUE = {
     "in_place": (1, write_by_index),
     "custom_op_in_place": (1, bump_a_view),
     "complex_numbers": (2, lambda x: torch.fft.rfft(x * 2).abs() + 1),
+    "another_dtype": (1, lambda x: (x * 2).view(torch.int32) >> 4),
 }
 
 
@@ -87,10 +89,12 @@ def test_index_out_of_bounds(index):
 
 
 DEPARTURES = {
-    "higher_order_op": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * 2,
+    "higher_order_op": lambda x: torch.while_loop(
+        lambda y: y.abs().sum() < 99, lambda y: (y * 2,), (x,)
+    ),
     "python_call": lambda x: torch.vmap(torch.dot)(x, x) + 1,
-    "data_dependent": lambda x: x[x > 0].sum() * (x > 1).sum().item() + x,
-    "aliasing": lambda x: torch.view_as_real(torch.view_as_complex(x.view(5, 4, 2)) * 1j) + 1,
+    "data_dependent": lambda x: checkpoint(lambda y: y[y > 0].sum() + y, x, use_reentrant=False),
+    "aliasing": lambda x: torch.view_as_real(torch.view_as_complex(x.view(5, 4, 2)).mul_(1j)) + 1,
 }
 
 

@@ -1,12 +1,16 @@
 """Each schedule on both sides of its thresholds, and how many kernels common patterns become."""
 
 import re
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import DEVICE, check, leaf, rand, sweep
+from support.checks import DEVICE, check, compare, leaf, rand, sweep
+from support.decoding import rms_norm
 from support.gradients import check_gradients
+from support.plans import launched
+from support.programs import ROOT
 
 ROWS = [(5, 10), (33, 31), (4, 64), (7, 264), (3, 768), (2, 1024), (3, 1032), (2, 2050)]
 LONG_ROWS = [(2, 4096), (1, 16385), (1, 32768), (1, 32776), (2, 70001), (1, 1 << 20)]
@@ -15,7 +19,9 @@ DTYPES = [torch.float32, torch.bfloat16]
 
 
 def cases(shapes, one_in):
-    return list(sweep([(*shape, dtype) for shape in shapes for dtype in DTYPES], one_in))
+    """The default slice has every shape."""
+    every = [(*shape, dtype) for shape in shapes for dtype in DTYPES]
+    return list(sweep(every, one_in, lambda *case: case[:-1]))
 
 
 @pytest.mark.parametrize(("rows", "length", "dtype"), cases(ROWS + LONG_ROWS, 2))
@@ -47,11 +53,6 @@ def rotary(x, cos):
     return x * cos + torch.cat([-x[..., 16:], x[..., :16]], -1) * cos
 
 
-def rms_norm(x, w):
-    wide = x.float()
-    return w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-
-
 def residual_norm(x, y):
     z = x + y
     return z, F.layer_norm(z, (128,))
@@ -71,7 +72,7 @@ PATTERNS = {
         (8,),
     ),
     "rows_then_columns": (2, lambda x: x.softmax(1).sum(0), (16, 128)),
-    "views_into_product": (0, lambda x, w: x.view(4, 4, 128)[1:3] @ w.t(), (16, 128), (8, 128)),
+    "views_into_product": (0, lambda x, w: x.view(4, 16, 128)[1:3] @ w.t(), (64, 128), (8, 128)),
     "update_in_place": (1, lambda p, g: p.mul_(0.9).add_(g, alpha=-0.1), (16, 128), (16, 128)),
 }
 
@@ -100,12 +101,6 @@ def test_symbolic_size_grows_past_32_bits():
         assert compiled(x)[-3:].tolist() == [1, 8, 1]
 
 
-def launched(graphs, daemon):
-    """The schedules of the last graph's kernels."""
-    shown = daemon.run("gcd-stat", "show", graphs[-1][1]["key"])
-    return sorted(re.findall(r"^EXPORT\(([a-z]+)", shown, re.MULTILINE))
-
-
 def by_channel(x, a, b):
     return torch.addcmul(a.float(), x.float(), b.float()).to(x.dtype) + b
 
@@ -129,24 +124,45 @@ TILED = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "dynamic"),
-    list(
-        sweep(
-            [
-                (name, dtype, dynamic)
-                for name in TILED
-                for dtype in DTYPES
-                for dynamic in (False, True)
-            ],
-            4,
-        )
-    ),
+TILED_CASES = sweep(
+    product(TILED, DTYPES, (False, True)), 4, lambda name, _, dynamic: None if dynamic else name
 )
+
+
+@pytest.mark.parametrize(("name", "dtype", "dynamic"), list(TILED_CASES))
 def test_tiles(name, dtype, dynamic, graphs, daemon):
     function, *shapes = TILED[name]
     check(function, *(rand(*shape, dtype=dtype) for shape in shapes), dynamic=dynamic)
     assert dynamic or "tile" in launched(graphs, daemon)
+
+
+# Each result is positive and has many rows, so that one row is a small part of its norm.
+BY_SCHEDULE = {
+    "product": (lambda x: (x[:16] @ x.t()).t(), (256, 40)),
+    "attention": (lambda x: F.scaled_dot_product_attention(x[:, :, :1], x, x), (64, 1, 8, 40)),
+    "pointwise": (lambda x: x.abs() + 1, (2048, 40)),
+    "tile": (lambda x: x.t().contiguous().abs() + 1, (1048, 1032)),
+    "row": (lambda x: x.softmax(1), (2048, 40)),
+    "column": (lambda x: x.abs().sum(0).view(-1, 2), (200, 4096)),
+    "scan": (lambda x: x.abs().cumsum(1), (2048, 40)),
+}
+
+
+def test_every_schedule_has_a_case():
+    header = (ROOT / "daemon/compiler/schedule/schedule.h").read_text()
+    assert {name.lower() for name in re.findall(r"SCHEDULE_(\w+),", header)} == set(BY_SCHEDULE)
+
+
+@pytest.mark.parametrize("schedule", BY_SCHEDULE)
+def test_a_row_of_zeros_is_noticed(schedule, graphs, daemon):
+    function, shape = BY_SCHEDULE[schedule]
+    x, compiled = rand(*shape, dtype=torch.bfloat16), torch.compile(function, backend="gcd")
+    compare(compiled, function, x)
+    assert schedule in launched(graphs, daemon)
+    result = compiled(x)
+    for row in torch.tensor([[0], [len(result) // 2], [len(result) - 1]], device=DEVICE):
+        with pytest.raises(AssertionError, match="against float64"):
+            compare(lambda _, row=row: result.index_fill(0, row, 0), function, x)
 
 
 def test_a_kernel_that_changes_its_input_never_repeats_an_element():

@@ -34,6 +34,17 @@ def test_backward_turns_to_a_spare_daemon(freeze):
     torch.testing.assert_close(x.grad, x.cos())
 
 
+def test_a_size_class_that_cannot_be_had_costs_only_speed(freeze, monkeypatch):
+    compiled = torch.compile(lambda x, w: x @ w.t(), backend="gcd")
+    w, many = torch.nn.Parameter(rand(4096, 16), requires_grad=False), rand(40, 16)
+    torch._dynamo.mark_dynamic(many, 0)
+    compiled(many, w)
+    freeze()
+    monkeypatch.setenv("GCD_TIMEOUT", "0.1")
+    monkeypatch.setenv("GCD_STRICT", "1")
+    torch.testing.assert_close(compiled(few := rand(3, 16), w), few @ w.t())
+
+
 def test_forward_runs_uncompiled_and_does_not_ask_each_time(freeze, monkeypatch):
     compiled, x = torch.compile(lambda x: x + 1, backend="gcd"), rand(1025)
     compiled(x[:-1])

@@ -14,7 +14,8 @@ from support import oracle, suite
 from support.checks import DEVICE, rand, sweep
 from support.layers import ODD_ONE, Stack, last_line_of
 from torch.utils.checkpoint import checkpoint
-from torch_gcd import GcdError, GcdWarning, _conventions
+from torch_gcd import GcdError, GcdWarning
+from torch_gcd._record.conventions import clamps_are_strict
 
 
 @pytest.fixture(autouse=True)
@@ -124,7 +125,7 @@ def test_a_checkpoint_around_the_first_call_sees_only_that_call(caplog):
     def swap(graph):
         next(iter(graph.find_nodes(op="call_method", target="sin"))).target = "tanh"
 
-    _conventions.clamps_are_strict.cache_clear()
+    clamps_are_strict.cache_clear()
     compiled = torch.compile(lambda x: x.sin(), backend="gcd", options={"pre_grad_passes": [swap]})
     x = rand(8).requires_grad_()
     checkpoint(compiled, x, use_reentrant=False).sum().backward()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -12,7 +13,8 @@ import torch_gcd
 from support import programs
 from support.programs import wait_until
 from torch.utils.checkpoint import checkpoint
-from torch_gcd import _daemon, _native
+from torch_gcd import _native
+from torch_gcd._run.wait import Pending
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -20,8 +22,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @pytest.fixture
 def gate(monkeypatch, own_daemon):
     """An empty cache, and kernels that are asked for only once the gate is set."""
-    gate, ask = threading.Event(), _daemon.Pending._ask
-    monkeypatch.setattr(_daemon.Pending, "_ask", lambda pending: gate.wait() and ask(pending))
+    gate, ask = threading.Event(), Pending._ask
+    monkeypatch.setattr(Pending, "_ask", lambda pending: gate.wait() and ask(pending))
     yield gate
     gate.set()
 
@@ -137,3 +139,19 @@ def test_neither_a_forked_child_nor_exit_waits_for_a_compile(tmp_path):
     finally:
         gate.touch()
         site.close()
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a forked child cannot use CUDA")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_child_that_is_forked_during_a_compile_switches_over_too(gate):
+    compiled, x = torch.compile(torch.tan, backend="gcd", options={"wait": False}), torch.ones(3)
+    compiled(x)
+
+    def child():
+        gate.set()
+        until_switched(lambda: torch.testing.assert_close(compiled(x), x.tan()))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/dtype.h"
-#include "common/graph.h"
+#include "common/graph/graph.h"
 
 static const char every_feature[] =
     "allow tf32\n"
@@ -30,6 +30,22 @@ ARENA_TEST(text_survives_parsing_packing_and_printing) {
     assert_string_equal(text.data, every_feature);
 }
 
+ARENA_TEST(fields_are_left_out_at_any_depth) {
+    static const char source[] = "allow tf32\nrequire determinism\n%0 = input f32[2]\n"
+                                 "%1 = no_grad aten.neg(%0)\noutput %1\n";
+    const Graph *graph = graph_parse(arena, source, strlen(source)).graph;
+    const char *omitted;
+    Text text = text_new(arena);
+    graph_print(&text,
+                wire_without(arena, &graph->base, "Graph.tf32 Call.no_grad Call.region", &omitted));
+    assert_string_equal(text.data,
+                        "require determinism\n%0 = input f32[2]\n%1 = aten.neg(%0)\noutput %1\n");
+    assert_string_equal(omitted, "Call.no_grad");
+    assert_true(graph->tf32 && graph->calls[0]->no_grad);
+    wire_without(arena, &graph->base, "Call.opaque Type.shares", &omitted);
+    assert_null(omitted);
+}
+
 static void every_short_float_survives(void **state) {
     (void)state;
     for (DType dtype = F16; dtype <= BF16; dtype++) {
@@ -51,6 +67,7 @@ static void ties_round_to_even(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(text_survives_parsing_packing_and_printing),
+                                       cmocka_unit_test(fields_are_left_out_at_any_depth),
                                        cmocka_unit_test(every_short_float_survives),
                                        cmocka_unit_test(ties_round_to_even)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -3,11 +3,12 @@
 
 #include <string.h>
 
-#include "common/graph.h"
-#include "common/plan.h"
+#include "common/graph/graph.h"
+#include "common/plan/plan.h"
 #include "daemon/compiler/compiler.h"
 #include "daemon/compiler/fuse/fuse.h"
 #include "daemon/compiler/lower/lower.h"
+#include "daemon/compiler/schedule/choose.h"
 
 static const char source[] = "%x = input f32[4, 16]\n"
                              "%a = aten.exp(%x)\n"
@@ -15,48 +16,42 @@ static const char source[] = "%x = input f32[4, 16]\n"
                              "%c = aten.mm(%a, %b)\n"
                              "output %c\n";
 
-static Job *new_job(Arena *arena) {
-    Error error;
+static Session *new_session(Arena *arena) {
     Options *options = MESSAGE(arena, options);
     options->target = "emu";
-    Job job = {arena,
-               graph_parse(arena, source, strlen(source)).graph,
-               options,
-               target_named("emu", &error),
-               {arena}};
-    return arena_copy(arena, &job, sizeof job);
+    return session_new(arena, graph_parse(arena, source, strlen(source)).graph, options);
 }
 
-static Program *lowered(Arena *arena) {
-    Program *p = ir_program(new_job(arena));
-    lower(p);
-    ir_verify(p);
-    return p;
+static Ir *lowered(Arena *arena) {
+    Ir *ir = ir_new(new_session(arena));
+    lower(ir);
+    ir_verify(ir);
+    return ir;
 }
 
 static void change_a_dtype(void *arena) {
-    Program *p = lowered(arena);
-    p->nodes.at[1]->dtype = F64;
-    ir_verify(p);
+    Ir *ir = lowered(arena);
+    ir->nodes.at[1]->dtype = F64;
+    ir_verify(ir);
 }
 
 static void use_a_later_node(void *arena) {
-    Program *p = lowered(arena);
-    p->nodes.at[1]->operands[0] = p->nodes.at[2];
-    ir_verify(p);
+    Ir *ir = lowered(arena);
+    ir->nodes.at[1]->operands[0] = ir->nodes.at[2];
+    ir_verify(ir);
 }
 
 static void reorder_groups(void *arena) {
     Fusion *f = choose_stored(lowered(arena));
-    fuse(f);
+    fuse(f, schedule_adopt);
     fusion_verify(f);
     f->groups.at[0]->position = 9;
     fusion_verify(f);
 }
 
 static void drop_an_allocation(void *arena) {
-    Job *job = new_job(arena);
-    Artifact *artifact = compile(arena, job->graph, job->options).artifact;
+    Session *session = new_session(arena);
+    Artifact *artifact = compile(arena, session->graph, session->options).artifact;
     artifact->forward->steps++;
     artifact->forward->n_steps--;
     plan_validate(arena, artifact);

@@ -24,6 +24,7 @@ static PyObject *describe_passes(const Artifact *artifact) {
 }
 
 PyObject *native_describe(const Program *program) {
+    static const char *const outcomes[] = {"misses", "hits", "joined"};
     const Variant *v = program->first;
     PyObject *mutated = PyList_New(0), *opaque = PyList_New(0);
     int kernels = 0, products = 0, library = 0;
@@ -40,12 +41,12 @@ PyObject *native_describe(const Program *program) {
                 native_append(&opaque, Py_BuildValue("(Is)", step->call, step->opaque->reason));
         }
     }
-    return Py_BuildValue("{ss ss si sd sd si si si sN sN sN sN}", "key", v->compiled->key, "target",
-                         v->options->target, "source", v->compiled->source, "request_seconds",
-                         v->request_seconds, "load_seconds", v->load_seconds, "kernels", kernels,
-                         "products", products, "library", library, "mutated", mutated, "opaque",
-                         opaque, "outputs", describe_outputs(program), "passes",
-                         describe_passes(v->artifact));
+    return Py_BuildValue(
+        "{ss ss ss sd sd si si si sN sN sN sN}", "key", v->compiled->key, "target",
+        v->options->target, "outcome", outcomes[v->compiled->source % COUNT_OF(outcomes)],
+        "request_seconds", v->request_seconds, "load_seconds", v->load_seconds, "kernels", kernels,
+        "products", products, "library", library, "mutated", mutated, "opaque", opaque, "outputs",
+        describe_outputs(program), "passes", describe_passes(v->artifact));
 }
 
 PyObject *native_describe_inspection(const Gcd__Inspection *inspection) {

@@ -2,30 +2,25 @@
 #define PY_SSIZE_T_CLEAN
 #include "client/python/native/native.h"
 
-#include "build_info.h"
-#include "client/lib/daemon.h"
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "client/lib/daemon/ask.h"
+#include "client/lib/daemon/saved_frames.h"
+#include "client/lib/daemon/wait.h"
 #include "common/log.h"
-#include "common/plan.h"
+#include "common/plan/plan.h"
 
 #define PLANNED_CAPSULE "torch_gcd.planned"
 
-static PyObject *error_type;
-
-PyObject *native_raise(const Error *error, bool began) {
-    PyObject *message =
-        PyUnicode_DecodeUTF8(error->message, (Py_ssize_t)strlen(error->message), "replace");
-    PyObject *args =
-        Py_BuildValue("(NiiO)", message, error->code, error->call, began ? Py_True : Py_False);
-    if (args)
-        PyErr_SetObject(error_type, args);
-    Py_XDECREF(args);
-    return NULL;
-}
-
-void native_append(PyObject **list, PyObject *item) {
-    if (*list && (!item || PyList_Append(*list, item) != 0))
-        Py_CLEAR(*list);
-    Py_XDECREF(item);
+/* Runs Python's signal handlers, which only the main thread may. What they raise stays set. */
+static bool has_handler_raised(void) {
+    if (syscall(SYS_gettid) != getpid())
+        return false;
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool has_raised = PyErr_Occurred() || PyErr_CheckSignals() != 0;
+    PyGILState_Release(state);
+    return has_raised;
 }
 
 /* A device stays open until the process ends, as PyTorch's own do. */
@@ -123,17 +118,17 @@ typedef struct {
     const Reply *reply;
     Program program;
     Variant variant;
-} Draft;
+} DryRun;
 
-static void ask_for_draft(void *context) {
-    Draft *d = context;
+static void ask_for_dry_run(void *context) {
+    DryRun *d = context;
     Arena *arena = &d->program.arena;
     Variant *v = d->program.first = &d->variant;
     Options *options = &d->order.spec.options;
     double started = log_clock();
     if (!options->target[0])
         options->target = d->order.spec.device->target;
-    d->reply = program_draft(arena, &d->order.spec, d->kind);
+    d->reply = spec_dry_run(arena, &d->order.spec, d->kind);
     if (d->kind != GCD__REQUEST__KIND_PLAN)
         return;
     v->options = options;
@@ -145,13 +140,13 @@ static void ask_for_draft(void *context) {
     v->request_seconds = log_clock() - started;
 }
 
-static PyObject *draft(PyObject *module, PyObject *args, Gcd__Request__KindCase kind) {
-    Draft d = {kind};
+static PyObject *dry_run(PyObject *module, PyObject *args, Gcd__Request__KindCase kind) {
+    DryRun d = {kind};
     Error error;
     if (!read_order(args, &d.order))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    bool done = arena_try(&d.program.arena, ask_for_draft, &d, &error);
+    bool done = arena_try(&d.program.arena, ask_for_dry_run, &d, &error);
     PyEval_RestoreThread(thread);
     PyObject *result = !done ? native_raise(&error, false)
                        : kind == GCD__REQUEST__KIND_PLAN
@@ -162,20 +157,23 @@ static PyObject *draft(PyObject *module, PyObject *args, Gcd__Request__KindCase 
     return result;
 }
 
-static PyObject *plan(PyObject *module, PyObject *args) {
-    return draft(module, args, GCD__REQUEST__KIND_PLAN);
+static PyObject *plan_only(PyObject *module, PyObject *args) {
+    return dry_run(module, args, GCD__REQUEST__KIND_PLAN);
 }
 
 static PyObject *inspect(PyObject *module, PyObject *args) {
-    return draft(module, args, GCD__REQUEST__KIND_INSPECT);
+    return dry_run(module, args, GCD__REQUEST__KIND_INSPECT);
 }
 
 static PyObject *adopt(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *planned, *compiled, *opened;
     Error error;
-    if (!PyArg_ParseTuple(args, "OOO", &planned, &compiled, &opened) ||
-        !PyCapsule_GetPointer(planned, PLANNED_CAPSULE))
+    if (!PyArg_ParseTuple(args, "OOO", &planned, &compiled, &opened))
+        return NULL;
+    if (PyCapsule_IsValid(planned, PROGRAM_CAPSULE))
+        Py_RETURN_NONE;
+    if (!PyCapsule_GetPointer(planned, PLANNED_CAPSULE))
         return NULL;
     Program *program = PyCapsule_GetPointer(compiled, PROGRAM_CAPSULE);
     TorchDevice *device = program ? PyCapsule_GetPointer(opened, DEVICE_CAPSULE) : NULL;
@@ -197,24 +195,26 @@ static PyObject *adopt(PyObject *module, PyObject *args) {
 
 typedef struct {
     Arena arena;
-    PlaceHints hints;
-    const char *reason; /* to count; NULL asks for the ops */
-    const char *answer;
+    PathHints hints;
+    Request request;
+    Gcd__Reply__KindCase expected;
+    const char *answer; /* if it is text */
 } Question;
 
 static void put_question(void *context) {
     Question *q = context;
-    Places *places = NEW(&q->arena, Places);
+    Paths *paths = NEW(&q->arena, Paths);
     Error error;
-    if (!places_find(places, q->hints, &error))
+    if (!paths_find(paths, q->hints, &error))
         arena_raise(&q->arena, &error);
-    Request *request =
-        daemon_request(&q->arena, q->reason ? GCD__REQUEST__KIND_COUNT : GCD__REQUEST__KIND_OPS);
-    if (q->reason)
-        request->count = (char *)q->reason;
-    const Reply *reply = daemon_ask(&q->arena, places, START_IF_ABSENT, request,
-                                    q->reason ? GCD__REPLY__KIND_DONE : GCD__REPLY__KIND_TEXT);
-    q->answer = q->reason ? NULL : reply->text;
+    const Reply *reply = daemon_ask(&q->arena, paths, START_IF_ABSENT, &q->request, q->expected);
+    q->answer = q->expected == GCD__REPLY__KIND_TEXT ? reply->text : NULL;
+}
+
+static Question question(Gcd__Request__KindCase kind, Gcd__Reply__KindCase expected) {
+    Question q = {.request = GCD__REQUEST__INIT, .expected = expected};
+    q.request.kind_case = kind;
+    return q;
 }
 
 static PyObject *ask(Question *q) {
@@ -229,39 +229,54 @@ static PyObject *ask(Question *q) {
 
 static PyObject *ops(PyObject *module, PyObject *args) {
     (void)module;
-    Question q = {0};
+    Question q = question(GCD__REQUEST__KIND_OPS, GCD__REPLY__KIND_TEXT);
+    q.request.ops = &(Gcd__Empty)GCD__EMPTY__INIT;
+    q.request.with_op_flags = true;
     return PyArg_ParseTuple(args, "z", &q.hints.nvrtc_dir) ? ask(&q) : NULL;
 }
 
 static PyObject *count(PyObject *module, PyObject *args) {
     (void)module;
-    Question q = {0};
-    return PyArg_ParseTuple(args, "sz", &q.reason, &q.hints.nvrtc_dir) ? ask(&q) : NULL;
+    Question q = question(GCD__REQUEST__KIND_COUNT, GCD__REPLY__KIND_DONE);
+    return PyArg_ParseTuple(args, "sz", &q.request.count, &q.hints.nvrtc_dir) ? ask(&q) : NULL;
+}
+
+static PyObject *count_restore(PyObject *module, PyObject *args) {
+    (void)module;
+    Question q = question(GCD__REQUEST__KIND_RESTORED, GCD__REPLY__KIND_DONE);
+    return PyArg_ParseTuple(args, "Iz", &q.request.restored, &q.hints.nvrtc_dir) ? ask(&q) : NULL;
+}
+
+static PyObject *frames_dir(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    SavedFrames frames;
+    Error error;
+    if (!saved_frames_open(&frames, &error))
+        return native_raise(&error, false);
+    return Py_BuildValue("(NL)", PyUnicode_DecodeFSDefault(frames.dir), frames.most_bytes);
 }
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef methods[] = {
         {"open_device", open_device, METH_VARARGS},
         {"compile", compile, METH_VARARGS},
-        {"plan", plan, METH_VARARGS},
+        {"plan", plan_only, METH_VARARGS},
         {"inspect", inspect, METH_VARARGS},
         {"adopt", adopt, METH_VARARGS},
+        {"export_kernels", native_export_kernels, METH_VARARGS},
         {"run", native_run, METH_VARARGS},
         {"new_replayer", native_new_replayer, METH_VARARGS},
         {"replay_counts", native_replay_counts, METH_NOARGS},
         {"ops", ops, METH_VARARGS},
         {"count", count, METH_VARARGS},
+        {"count_restore", count_restore, METH_VARARGS},
+        {"frames_dir", frames_dir, METH_NOARGS},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "torch_gcd._native", NULL, -1, methods};
+    wait_set_interrupter(has_handler_raised);
     PyObject *module = PyModule_Create(&definition);
-    error_type = module ? PyErr_NewException("torch_gcd._native.Error", NULL, NULL) : NULL;
-    if (!error_type || PyModule_AddObjectRef(module, "Error", error_type) != 0 ||
-        PyModule_AddIntMacro(module, ERROR_UNSUPPORTED) != 0 ||
-        PyModule_AddIntMacro(module, ERROR_MEMORY) != 0 ||
-        PyModule_AddIntMacro(module, DEFAULT_RERECORD_LIMIT) != 0 ||
-        PyModule_AddStringConstant(module, "version", GCD_VERSION) != 0 ||
-        PyModule_AddStringConstant(module, "build", GCD_BUILD) != 0)
+    if (module && !(native_add_error(module) && native_add_constants(module)))
         Py_CLEAR(module);
     return module;
 }

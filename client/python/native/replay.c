@@ -9,7 +9,8 @@ typedef struct {
     PyGILState_STATE state;
 } PythonWorkspace;
 
-/* Gives up the result of a call, which is a count. An interrupt is raised again afterwards. */
+/* Gives up the result of a call, which is a count, or else gives -1. An interrupt is raised again
+ * afterwards. */
 static long long take_number(PyObject *result) {
     long long number = result ? PyLong_AsLongLong(result) : -1;
     Py_XDECREF(result);
@@ -27,22 +28,46 @@ static void free_workspace(Workspace *workspace) {
     free(workspace);
 }
 
-/* The GIL is kept until `leave`. Another thread's torch.cuda.synchronize() would fail during the
- * capture, and a finalizer could spoil it. */
-static bool enter(Workspace *workspace, void *stream) {
-    PythonWorkspace *w = (PythonWorkspace *)workspace;
-    w->state = PyGILState_Ensure();
-    if (take_number(PyObject_CallMethod(w->object, "enter", "N", PyLong_FromVoidPtr(stream))) >= 0)
-        return true;
-    PyGILState_Release(w->state);
-    return false;
+static bool is_in_synchronize(PyObject *frame) {
+    PyObject *code = PyObject_GetAttrString(frame, "f_code");
+    PyObject *name = code ? PyObject_GetAttrString(code, "co_name") : NULL;
+    bool is = !name || !PyUnicode_CompareWithASCIIString(name, "synchronize");
+    Py_XDECREF(name);
+    Py_XDECREF(code);
+    return is;
 }
 
-static size_t leave(Workspace *workspace) {
+/* It runs no bytecode, so no other thread can move between the look and the capture. */
+static bool may_be_waiting_for_the_gpu(void) {
+    PyObject *list_frames = PySys_GetObject("_current_frames");
+    PyObject *frames = list_frames ? PyObject_CallNoArgs(list_frames) : NULL, *frame;
+    bool found = !frames;
+    for (Py_ssize_t at = 0; !found && PyDict_Next(frames, &at, NULL, &frame);)
+        found = is_in_synchronize(frame);
+    Py_XDECREF(frames);
+    PyErr_Clear();
+    return found;
+}
+
+static void leave(Workspace *workspace) {
     PythonWorkspace *w = (PythonWorkspace *)workspace;
-    long long grown = take_number(PyObject_CallMethod(w->object, "leave", NULL));
+    take_number(PyObject_CallMethod(w->object, "leave", NULL));
     PyGILState_Release(w->state);
-    return grown > 0 ? (size_t)grown : 0;
+}
+
+/* The GIL is kept until `leave`. Another thread's torch.cuda.synchronize() would fail during the
+ * capture, and a finalizer could spoil it. */
+static bool enter(Workspace *workspace, void *stream, Error *error) {
+    PythonWorkspace *w = (PythonWorkspace *)workspace;
+    w->state = PyGILState_Ensure();
+    if (take_number(PyObject_CallMethod(w->object, "enter", "N", PyLong_FromVoidPtr(stream))) < 0) {
+        PyGILState_Release(w->state);
+        return error_set(error, ERROR_DEVICE, "PyTorch cannot make a pool of memory");
+    }
+    if (!may_be_waiting_for_the_gpu())
+        return true;
+    leave(workspace);
+    return false;
 }
 
 Workspace *native_reserve(Host *host, size_t bytes) {

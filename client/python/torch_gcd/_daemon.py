@@ -1,39 +1,33 @@
 """What the backend asks of the daemon."""
 
 import functools
-import logging
-import os
 import re
-import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
-from torch_gcd import _compilation, _native, _places, _private, _stats
-from torch_gcd._errors import GcdError
-from torch_gcd._graph import Graph
+from torch_gcd import _native, _stats
+from torch_gcd._errors import GcdError, Refused
+from torch_gcd._graph.graph import Call
+from torch_gcd._graph.origins import origin_of
 from torch_gcd._install import nvrtc_dir
-
-log = logging.getLogger("torch_gcd")
-if os.environ.get("GCD_LOG", "").lower() in ("info", "debug"):
-    log.setLevel(os.environ["GCD_LOG"].upper())
-    log.addHandler(logging.StreamHandler())
-
-_EMULATOR = -1
-_OUTCOMES = ("misses", "hits", "joined")
+from torch_gcd._private.cuda import shim_library
+from torch_gcd._progress import showing
+from torch_gcd._settings import log, named_target
 
 
-class Refused(GcdError):
-    """The graph is right, and the daemon cannot compile call number `call` as it is stated."""
+class Program(NamedTuple):
+    """The daemon's answer for one graph."""
 
-    call = -1
+    handle: object
+    summary: "_native.Summary"
+    is_loaded: bool = True  # else only its plan is known, and its kernels are still to be compiled
 
 
-def explain(error: _native.Error, graph: Graph | None = None) -> GcdError:
+def translate(error: _native.Error) -> GcdError:
     message, code, call, _ = error.args
-    if graph and 0 <= call < len(graph.calls):
-        message = (
-            f"{re.sub(r'^line [0-9]+: ', '', message)} ({_places.describe(graph.calls[call].node)})"
-        )
     if code != _native.ERROR_UNSUPPORTED or call < 0:
         return GcdError(message)
     refusal = Refused(message)
@@ -41,112 +35,88 @@ def explain(error: _native.Error, graph: Graph | None = None) -> GcdError:
     return refusal
 
 
-@functools.cache
-def known_ops() -> dict[str, str]:
-    """The way in which each op with a rule is done: "compile" or "library"."""
+@contextmanager
+def translating_errors() -> Iterator[None]:
     try:
-        with _stats.timed("connect"):
-            words = _native.ops(nvrtc_dir()).split()
-        return dict(zip(words[::2], words[1::2], strict=True))
+        yield
     except _native.Error as error:
-        raise explain(error) from None
+        raise translate(error) from None
 
 
-def cache_use() -> str:
-    return os.environ.get("GCD_CACHE") or "on"
+@functools.cache
+def op_table() -> dict[str, list[str]]:
+    """By the name of each op that the daemon knows, how it is done and then its flags."""
+    with _stats.timed("connect"), translating_errors():
+        rows = map(str.split, _native.ops(nvrtc_dir()).splitlines())
+    return {name: facts for name, *facts in rows}
 
 
 def count_departure(reason: str) -> None:
-    try:
+    with translating_errors():
         _native.count(reason, nvrtc_dir())
-    except _native.Error as error:
-        raise explain(error) from None
+
+
+def count_restore(seconds_saved: float) -> None:
+    """A daemon of release 0.1.0 has no such counter."""
+    microseconds = min(max(round(seconds_saved * 1e6), 0), 2**32 - 1)
+    with suppress(_native.Error):
+        _native.count_restore(microseconds, nvrtc_dir())
 
 
 @functools.cache
 def open_device(device: torch.device) -> object:
     with _stats.timed("load"):
-        ordinal = device.index if device.type == "cuda" else _EMULATOR
-        return _native.open_device(ordinal, _private.shim_library(device))
-
-
-class Pending:
-    """A program whose plan is known, and whose kernels a thread is waiting for.
-
-    The thread loads nothing: on a GPU that could spoil another's capture, or meet a collective.
-    """
-
-    def __init__(self, program: object, source: str, device: torch.device, target: str) -> None:
-        self._program, self._device, self._request = program, device, (source, target, nvrtc_dir())
-        self._compiled: object = None
-        self._error: _native.Error | None = None
-        self._thread = threading.Thread(target=self._ask, name="gcd", daemon=True)
-        self._thread.start()
-
-    def _ask(self) -> None:
-        try:
-            self._compiled, _ = _native.compile(None, *self._request)
-        except _native.Error as error:
-            self._error = error
-
-    def is_ready(self) -> bool:
-        return not self._thread.is_alive()
-
-    def load(self) -> None:
-        """Waits if need be. Afterwards the program can run."""
-        with _stats.timed("request"):
-            self._thread.join()
-        if self._error:
-            raise explain(self._error)
-        try:
-            with _stats.timed("load"):
-                _native.adopt(self._program, self._compiled, open_device(self._device))
-        except _native.Error as error:
-            raise explain(error) from None
+        ordinal = device.index if device.type == "cuda" else _native.EMULATOR
+        return _native.open_device(ordinal, shim_library(device))
 
 
 def _arguments(source: str, device: torch.device) -> tuple[object, str, str, str | None]:
-    named = os.environ.get("GCD_TARGET", "")
+    named = named_target()
     target = named if device.type == "cuda" and named != "emu" else ""
     return open_device(device), source, target, nvrtc_dir()
 
 
-def _request(source: str, device: torch.device) -> tuple[object, "_native.Summary"]:
-    compilation, arguments = _compilation.current(), _arguments(source, device)
-    if compilation.trial or compilation.is_probe:
-        return _native.compile(*arguments, compilation.skips(source))
-    if compilation.pending is not None:
-        program, summary = _native.plan(*arguments)
-        if _OUTCOMES[summary["source"]] == "misses":
-            compilation.pending.append(Pending(program, source, device, summary["target"]))
-            return program, summary
-    return _native.compile(*arguments)
-
-
 def inspect(source: str, device: torch.device) -> "_native.Inspection":
-    try:
+    with translating_errors():
         return _native.inspect(*_arguments(source, device))
-    except _native.Error as error:
-        raise explain(error) from None
 
 
-def compile_graph(
-    source: str, device: torch.device, graph: Graph | None = None
-) -> tuple[object, "_native.Summary"]:
-    """`graph` only serves to say where in the user's program something is."""
+def _ask(source: str, device: torch.device, skips: "_native.Skips | None", waits: bool) -> Program:
+    arguments = _arguments(source, device)
+    if skips is not None:
+        return Program(*_native.compile(*arguments, skips))
+    if not waits:
+        handle, summary = _native.plan(*arguments)
+        if summary["outcome"] == "misses":
+            return Program(handle, summary, is_loaded=False)
+    return Program(*_native.compile(*arguments))
+
+
+def request(
+    source: str,
+    device: torch.device,
+    calls: Sequence[Call] = (),
+    skips: "_native.Skips | None" = None,
+    waits: bool = True,
+) -> Program:
+    """`calls` only serve to say where in the user's program something is. With `skips`, even none,
+    the request leaves nothing in the cache."""
     try:
-        program, summary = _request(source, device)
+        with showing("compiling"):
+            program = _ask(source, device, skips, waits)
     except _native.Error as error:
-        raise explain(error, graph) from error
-    outcome = _OUTCOMES[summary["source"]]
-    _stats.add(outcome)
+        failure, (message, _, position, _) = translate(error), error.args
+        if 0 <= position < len(calls):
+            cause = re.sub(r"^line \d+: ", "", message)
+            failure.args = (f"{cause} ({origin_of(calls[position].node)})",)
+        raise failure from error
+    summary = program.summary
+    _stats.add(summary["outcome"])
     _stats.add("request_seconds", summary["request_seconds"])
     _stats.add("load_seconds", summary["load_seconds"])
     _stats.add("opaque_steps", len(summary["opaque"]))
-    log.info("gcd: graph %.12s is among the %s", summary["key"], outcome)
-    for position, reason in summary["opaque"]:
-        if call := graph and graph.calls[position]:
-            log.info("gcd: PyTorch runs %s (%s): %s", call.op, _places.describe(call.node), reason)
-    if graph and _compilation.current().is_watched:
-        _compilation.current().add(_compilation.Part(graph, source, summary))
-    return program, summary
+    log.info("gcd: graph %.12s is among the %s", summary["key"], summary["outcome"])
+    for position, reason in summary["opaque"] if calls else ():
+        call = calls[position]
+        log.info("gcd: PyTorch runs %s (%s): %s", call.op, origin_of(call.node), reason)
+    return program

@@ -1,9 +1,9 @@
-"""What happens when a graph cannot be compiled."""
+"""What happens when a graph cannot be compiled or run."""
 
-import os
 import warnings
 
-from torch_gcd import _stats
+from torch_gcd import _native, _stats
+from torch_gcd._settings import is_set
 
 
 class GcdError(RuntimeError):
@@ -11,13 +11,25 @@ class GcdError(RuntimeError):
 
 
 class GcdWarning(RuntimeWarning):
-    """A graph runs uncompiled, or has stopped using CUDA graphs."""
+    """A graph runs uncompiled, has stopped using CUDA graphs, has met a limit, or has an option
+    that gcd ignores."""
+
+
+class Refused(GcdError):
+    """The graph is right, and the daemon cannot compile call number `call` as it is stated."""
+
+    call = -1
+
+
+class NotRun(GcdError):
+    """These arguments do not suit the compiled graph. Nothing has been run or changed."""
 
 
 class NotDirect(Exception):
     """The graph must go through AOTAutograd. gcd-stat counts it under the name `reason`."""
 
     def __init__(self, reason: str, detail: str) -> None:
+        assert reason in _native.DEPARTURES
         super().__init__(f"{reason}: {detail}")
         self.reason = reason
 
@@ -25,8 +37,17 @@ class NotDirect(Exception):
 _warned: set[str] = set()
 
 
-def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "") not in ("", "0")
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, GcdWarning, stacklevel=3)
+
+
+def complain(limit: GcdError) -> None:
+    """Of a result that is known to differ from eager's."""
+    if is_set("GCD_STRICT"):
+        raise limit
+    warn_once(f"gcd: {limit}")
 
 
 def fall_back(cause: Exception, *, warn: bool = True, is_fatal: bool = False) -> None:
@@ -36,7 +57,5 @@ def fall_back(cause: Exception, *, warn: bool = True, is_fatal: bool = False) ->
             raise cause
         raise GcdError(str(cause)) from cause
     _stats.add("fallbacks")
-    message = f"gcd: running uncompiled: {cause}"
-    if warn and message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, GcdWarning, stacklevel=2)
+    if warn:
+        warn_once(f"gcd: running uncompiled: {cause}")

@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from torch_gcd import _native
-from torch_gcd._rules import Rules
+from torch_gcd._errors import warn_once
+from torch_gcd._graph.rules import Rules
+from torch_gcd._private.inductor import inductors_options
 
 # Inductor's modes are accepted, so that a script need change only its backend. Some of them say
 # whether to use CUDA graphs.
@@ -17,10 +19,38 @@ _MODES = {
     "max-autotune-no-cudagraphs": False,
 }
 
+# Those of Inductor's options that mean what one of gcd's does.
+_SYNONYMS = {
+    "triton.cudagraphs": "cudagraphs",
+    "triton.cudagraph_unexpected_rerecord_limit": "cudagraph_rerecord_limit",
+    "pre_grad_custom_pass": "pre_grad_passes",
+}
+
 
 def _require_known(what: str, given: Any, known: Sequence[Any]) -> None:
     if given not in known:
         raise ValueError(f"gcd: unknown {what} {given!r}; known: {', '.join(map(repr, known))}")
+
+
+def _in_own_terms(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts gcd's options in place of Inductor's, and leaves out those that have no meaning here."""
+    known = [field.name for field in fields(Options)]
+    own, ignored = {}, []
+    for name, value in given.items():
+        spelling = str(name).replace("-", "_")  # Inductor takes either
+        if name in known:
+            own[name] = value
+        elif synonym := _SYNONYMS.get(spelling):
+            if value is not None:
+                own.setdefault(synonym, [value] if callable(value) else value)
+        elif spelling in inductors_options():
+            ignored.append(name)
+        else:
+            listed = ", ".join(map(repr, known))
+            raise ValueError(f"gcd: unknown option {name!r}; known: {listed}, and Inductor's")
+    if ignored:
+        warn_once(f"gcd: ignoring Inductor's options: {', '.join(sorted(ignored))}")
+    return own
 
 
 @dataclass(frozen=True)
@@ -28,6 +58,7 @@ class Options:
     route: str
     op_rules: Rules
     wait: bool
+    double_backward: bool
     cudagraphs: bool | None
     cudagraph_rerecord_limit: int
     pre_grad_passes: Sequence[Callable[[Any], object]]
@@ -35,8 +66,9 @@ class Options:
     @staticmethod
     def read(mode: str | None, given: Mapping[str, Any]) -> "Options":
         _require_known("mode", mode or "default", list(_MODES))
-        for name in given:
-            _require_known("option", name, [field.name for field in fields(Options)])
+        if mode not in (None, "default") and _MODES[mode] is None:
+            warn_once(f"gcd: ignoring Inductor's mode {mode!r}")
+        given = _in_own_terms(given)
 
         def choice(name: str, *known: Any) -> Any:
             _require_known(
@@ -55,6 +87,7 @@ class Options:
             choice("route", "auto", "direct", "aot"),
             Rules(given.get("op_rules")),
             choice("wait", True, False),
+            choice("double_backward", False, True),
             _MODES[mode or "default"] if graphs == "auto" else bool(graphs),
             min(limit, 2**63),
             passes,

@@ -1,5 +1,6 @@
 """This process's counters and timers."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -16,10 +17,15 @@ _COUNTS = (
     "misses",
     "hits",
     "joined",
+    "frames_restored",
+    "frames_traced",
 )
-_PHASES = ("passes", "connect", "record", "aot", "request", "load")
+_PHASES = ("passes", "connect", "record", "aot", "request", "load", "restore")
 
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 _values: dict[str, float] = dict.fromkeys(_COUNTS, 0) | {f"{p}_seconds": 0.0 for p in _PHASES}
 
 

@@ -28,13 +28,13 @@ def _main() -> None:
         for module in given.modules:
             importlib.import_module(module)
         case: reproducer.Case = torch.load(given.folder / reproducer.CASE, weights_only=False)
-        with reproducer.probing(case.runner.device):
-            case.runner.load()
+        probe = reproducer.probing(case.compiled.device)
+        case.compiled.load(probe.request(case.compiled.source), probe.recordings)
     except AttributeError as error:
         sys.exit(f"{parser.prog}: {error}. If that is a custom op, add --import MODULE")
     except (OSError, ImportError, RuntimeError, pickle.UnpicklingError) as error:
         sys.exit(f"{parser.prog}: {error}")
-    fault = case.judge(case.experiment.run(case.runner, case.args))
+    fault = case.judge(case.experiment.run(case.compiled, case.args))
     print(fault or "It agrees with eager")
     sys.exit(bool(fault))
 

@@ -103,18 +103,18 @@ const Expr *expr_add(const Expr *a, const Expr *b) {
 }
 
 static Term multiply(Algebra *algebra, Term a, Term b) {
-    const Product *p = a.product, *q = b.product;
-    Term term = {.product = p->degree ? p : q};
+    const Product *ir = a.product, *q = b.product;
+    Term term = {.product = ir->degree ? ir : q};
     if (__builtin_mul_overflow(a.factor, b.factor, &term.factor) ||
-        p->degree + q->degree > MAX_DEGREE)
+        ir->degree + q->degree > MAX_DEGREE)
         too_large(algebra);
-    if (p->degree && q->degree) {
+    if (ir->degree && q->degree) {
         const Atom *atoms[MAX_DEGREE];
-        for (int i = 0, j = 0, k = 0; k < p->degree + q->degree; k++) {
-            bool from_p = j == q->degree || (i < p->degree && p->atoms[i]->id < q->atoms[j]->id);
-            atoms[k] = from_p ? p->atoms[i++] : q->atoms[j++];
+        for (int i = 0, j = 0, k = 0; k < ir->degree + q->degree; k++) {
+            bool from_p = j == q->degree || (i < ir->degree && ir->atoms[i]->id < q->atoms[j]->id);
+            atoms[k] = from_p ? ir->atoms[i++] : q->atoms[j++];
         }
-        term.product = product_of(algebra, atoms, p->degree + q->degree);
+        term.product = product_of(algebra, atoms, ir->degree + q->degree);
     }
     return term;
 }

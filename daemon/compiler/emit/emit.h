@@ -1,8 +1,8 @@
-/* From a group to CUDA. The source holds no name from the graph, and equal groups give equal text,
- * which is what lets layers and models share compiled kernels. It needs kernels/prelude.cuh. */
+/* A kernel's CUDA. The source holds no name from the graph, and equal groups give equal text, which
+ * is what lets layers and models share compiled kernels. It needs kernels/prelude.cuh. */
 #pragma once
 
-#include "daemon/compiler/schedule/schedule.h"
+#include "daemon/compiler/fuse/fusion.h"
 
 typedef struct {
     Node *node; /* a stored node; for a mutated input, the input or its write */
@@ -16,14 +16,15 @@ typedef struct {
     bool wide; /* indices need 64 bits */
     const Expr *blocks;
     int threads;
+    int resident;       /* blocks that a processor must have registers for; 0 leaves it open */
+    const char *header; /* in kernels/, with its main loop; or NULL */
+    bool overlaps;      /* it waits for earlier kernels itself */
     LIST(KernelBuffer *) buffers;
     LIST(const Expr *) integers; /* its parameters after the buffers */
     LIST(const Expr *) narrow;   /* it is right only while these are at most NARROW_LIMIT */
 } Kernel;
 
-/* NULL if the group stores nothing. Its statements are not CUDA until share_sources() has run. */
-Kernel *emit_kernel(const Fusion *f, const Group *group);
 /* Takes all of a plan's kernels; NULL among them is passed over. */
-void share_sources(Program *p, Kernel **kernels, size_t count);
+void share_sources(Ir *ir, Kernel **kernels, size_t count);
 /* With a capacity, the kernel takes a table of that many sets of parameters; see Launch. */
 const char *kernel_source(Arena *arena, const Kernel *kernel, int capacity);

@@ -7,10 +7,6 @@
 
 #include "daemon/compiler/emit/emitter.h"
 
-#define INDEX_MARK "\1"
-#define FLOAT_MARK "\2"
-#define END_MARK "\3"
-
 enum { MAX_SHARED_NUMBERS = 32 };
 
 typedef struct {
@@ -19,10 +15,6 @@ typedef struct {
 } Variation;
 
 typedef LIST(Variation *) Family;
-
-const char *literal_mark(Arena *arena, DType dtype, uint64_t bits) {
-    return arena_format(arena, "%s%" PRIu64 END_MARK, dtype == F32 ? FLOAT_MARK : INDEX_MARK, bits);
-}
 
 /* Copies the text up to the next mark. Returns that mark, or NULL at the end. */
 static const char *copy_to_mark(Text *text, const char *from) {
@@ -92,9 +84,9 @@ static void add_literal(Text *text, bool is_float, uint64_t bits) {
         text_add(text, "%" PRIu64, bits);
 }
 
-static void resolve(Program *p, const Variation *v, const Parameters *chosen) {
+static void resolve(Ir *ir, const Variation *v, const Parameters *chosen) {
     Kernel *kernel = v->kernel;
-    Text text = text_new(p->arena);
+    Text text = text_new(ir->arena);
     size_t i = 0;
     for (const char *mark = kernel->statements; (mark = copy_to_mark(&text, mark));
          mark = after(mark), i++) {
@@ -107,30 +99,31 @@ static void resolve(Program *p, const Variation *v, const Parameters *chosen) {
     }
     kernel->statements = text.data;
     for (size_t k = 0; k < chosen->count; k++)
-        PUSH(p->arena, kernel->integers, ir_int(p, (int64_t)v->numbers.at[chosen->firsts[k]]));
+        PUSH(ir->arena, kernel->integers, ir_int(ir, (int64_t)v->numbers.at[chosen->firsts[k]]));
 }
 
-void share_sources(Program *p, Kernel **kernels, size_t count) {
+void share_sources(Ir *ir, Kernel **kernels, size_t count) {
     Table by_outline = {0};
     LIST(Family *) families = {0};
     for (size_t i = 0; i < count; i++) {
         if (!kernels[i])
             continue;
-        Variation *v = NEW(p->arena, Variation);
+        Variation *v = NEW(ir->arena, Variation);
         v->kernel = kernels[i];
-        Text outline = take_numbers(p->arena, v);
+        Text outline = take_numbers(ir->arena, v);
         Family **family =
-            (Family **)table_slot(p->arena, &by_outline, outline.data, outline.length);
+            (Family **)table_slot(ir->arena, &by_outline, outline.data, outline.length);
         if (!*family)
-            PUSH(p->arena, families, *family = NEW(p->arena, Family));
-        PUSH(p->arena, **family, v);
+            PUSH(ir->arena, families, *family = NEW(ir->arena, Family));
+        PUSH(ir->arena, **family, v);
     }
     EACH (family, families) {
         Parameters chosen;
-        if (!choose_parameters(p->arena, family, &chosen) ||
-            (chosen.count && !job_applies(p->job, PASS_SHARE, family->at[0]->kernel->call)))
+        if (!choose_parameters(ir->arena, family, &chosen) ||
+            (chosen.count &&
+             !session_applies(ir->session, PASS_SHARE, family->at[0]->kernel->call)))
             chosen.count = 0;
         EACH (v, *family)
-            resolve(p, v, &chosen);
+            resolve(ir, v, &chosen);
     }
 }

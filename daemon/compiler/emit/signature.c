@@ -6,10 +6,18 @@ static const char *pointer_type(Arena *arena, const KernelBuffer *buffer) {
                         spell_stored_type(buffer->node->dtype));
 }
 
+static void add_name(Text *text, const Kernel *kernel) {
+    text_add(text, "KERNEL(%d", kernel->threads);
+    if (kernel->resident)
+        text_add(text, ", %d", kernel->resident);
+    text_add(text, ") %s(", kernel->name);
+}
+
+/* A restricted pointer lets NVRTC take memory for constant, and load it ahead of a wait. */
 static void add_parameters(Text *text, const Kernel *kernel) {
     EACH (buffer, kernel->buffers)
-        text_add(text, "%s\n    %s__restrict__ p%zu", buffer_at ? "," : "",
-                 pointer_type(text->arena, buffer), buffer_at);
+        text_add(text, "%s\n    %s%sp%zu", buffer_at ? "," : "", pointer_type(text->arena, buffer),
+                 kernel->overlaps ? "" : "__restrict__ ", buffer_at);
     for (size_t i = 0; i < kernel->integers.count; i++)
         text_add(text, ",\n    i64 n%zu", i);
 }
@@ -17,7 +25,8 @@ static void add_parameters(Text *text, const Kernel *kernel) {
 static void add_table_kernel(Text *text, const Kernel *kernel, int capacity) {
     size_t words = 1 + kernel->buffers.count + kernel->integers.count;
     text_add(text, "typedef Table<%d, %zu> Parts;\n\n", capacity, words);
-    text_add(text, "KERNEL(%d) %s(IN_PLACE(Parts) parts) {\n", kernel->threads, kernel->name);
+    add_name(text, kernel);
+    text_put(text, "IN_PLACE(Parts) parts) {\n");
     text_put(
         text,
         "    const int i = parts.find(blockIdx.x);\n    run_part(blockIdx.x - parts.rows[i][0]");
@@ -32,10 +41,12 @@ static void add_table_kernel(Text *text, const Kernel *kernel, int capacity) {
 
 const char *kernel_source(Arena *arena, const Kernel *kernel, int capacity) {
     Text text = text_new(arena);
+    if (kernel->header)
+        text_add(&text, "#include \"%s\"\n", kernel->header);
     if (capacity)
         text_put(&text, "DEVICE void run_part(\n    unsigned number,");
     else
-        text_add(&text, "KERNEL(%d) %s(", kernel->threads, kernel->name);
+        add_name(&text, kernel);
     add_parameters(&text, kernel);
     text_add(&text, ") {\n    typedef %s index;\n    const index block = %s;\n%s}\n",
              kernel->wide ? "i64" : "i32", capacity ? "number" : "blockIdx.x", kernel->statements);

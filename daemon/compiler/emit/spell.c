@@ -5,7 +5,7 @@
 
 #include "daemon/compiler/emit/emitter.h"
 
-#define FORMAT(e, ...) arena_format((e)->p->arena, __VA_ARGS__)
+#define FORMAT(e, ...) arena_format((e)->ir->arena, __VA_ARGS__)
 
 const char *spell_stored_type(DType dtype) {
     return dtype == F32 ? "float" : dtype == F64 ? "double" : dtype_info(dtype)->name;
@@ -45,8 +45,12 @@ const char *spell_number(Arena *arena, DType dtype, Number number) {
     return text.data;
 }
 
+static const char *literal_mark(Arena *arena, DType dtype, uint64_t bits) {
+    return arena_format(arena, "%s%" PRIu64 END_MARK, dtype == F32 ? FLOAT_MARK : INDEX_MARK, bits);
+}
+
 const char *spell_integer(Emitter *e, const Expr *integer) {
-    PUSH(e->p->arena, e->kernel->integers, integer);
+    PUSH(e->ir->arena, e->kernel->integers, integer);
     return FORMAT(e, "n%zu", e->kernel->integers.count - 1);
 }
 
@@ -54,7 +58,7 @@ static const char *spell_symbol(Emitter *e, const Atom *atom) {
     EACH (integer, e->kernel->integers)
         if (expr_atom(integer) == atom)
             return FORMAT(e, "n%zu", integer_at);
-    return spell_integer(e, e->p->symbols[atom->symbol]);
+    return spell_integer(e, e->ir->symbols[atom->symbol]);
 }
 
 static const char *spell_operation(Emitter *e, const Atom *atom, const char *type,
@@ -75,19 +79,25 @@ static void print_size_atom(Text *text, const Atom *atom, void *e) {
 }
 
 static const char *spell_size(Emitter *e, const Expr *size) {
-    Text text = text_new(e->p->arena);
+    Text text = text_new(e->ir->arena);
     expr_print_with(&text, size, &(ExprPrinter){print_size_atom, e});
     return text.data;
 }
 
 static void print_index_atom(Text *text, const Atom *atom, void *context) {
     Emitter *e = context;
-    const Expr *const variables[] = {e->row, e->step, e->lane, e->turn};
+    const Geometry *g = &e->geometry;
+    const Expr *const variables[] = {g->x, g->r, g->l, g->c};
     size_t which = 0;
     while (which < COUNT_OF(variables) && atom != expr_atom(variables[which]))
         which++;
+    const char *name = NULL;
+    EACH (variable, e->listing->variables)
+        name = variable->atom == atom ? variable->name : name;
     if (which < COUNT_OF(variables))
         text_add(text, "%c", "xrlc"[which]);
+    else if (name)
+        text_put(text, name);
     else if (atom->uses & USES_VARIABLE)
         text_put(text, spell_use(e, body_atom(e->body, atom)));
     else
@@ -102,16 +112,16 @@ static void print_index_number(Text *text, uint64_t magnitude) {
 const char *spell_index(Emitter *e, const Expr *index) {
     if (!(index->uses & USES_SYMBOL) && (index->min < -INT32_MAX || index->max >= INT32_MAX))
         e->kernel->wide = true;
-    Text text = text_new(e->p->arena);
+    Text text = text_new(e->ir->arena);
     expr_print_with(&text, index,
                     &(ExprPrinter){print_index_atom, e, e->in_lanes ? NULL : print_index_number});
     return text.data;
 }
 
-static bool is_same_memory(const Node *a, const Node *b) {
-    bool inputs =
-        (a->op == OP_INPUT || a->op == OP_WRITE) && (b->op == OP_INPUT || b->op == OP_WRITE);
-    return inputs ? a->with.position == b->with.position : a == b;
+static bool is_same_memory(const Fusion *f, const Node *a, const Node *b) {
+    if (ir_input_of(a) >= 0)
+        return ir_input_of(a) == ir_input_of(b);
+    return a == b || f->of[a->id].donor == b || f->of[b->id].donor == a;
 }
 
 static const char *spell_buffer_name(const Emitter *e, const KernelBuffer *buffer) {
@@ -122,13 +132,15 @@ static const char *spell_buffer_name(const Emitter *e, const KernelBuffer *buffe
 }
 
 const char *spell_buffer(Emitter *e, Node *node, bool written, bool packed) {
+    if (e->body->f->of[node->id].on_chip)
+        return "staged";
     KernelBuffer *buffer = NULL;
     EACH (known, e->kernel->buffers)
-        buffer = is_same_memory(known->node, node) ? known : buffer;
+        buffer = is_same_memory(e->body->f, known->node, node) ? known : buffer;
     if (!buffer) {
-        buffer = NEW(e->p->arena, KernelBuffer);
+        buffer = NEW(e->ir->arena, KernelBuffer);
         buffer->node = node;
-        PUSH(e->p->arena, e->kernel->buffers, buffer);
+        PUSH(e->ir->arena, e->kernel->buffers, buffer);
     }
     buffer->written |= written;
     buffer->packed |= packed;
@@ -138,14 +150,14 @@ const char *spell_buffer(Emitter *e, Node *node, bool written, bool packed) {
 const char *spell_name(Emitter *e, const Scalar *scalar) {
     int *number = &e->placements[scalar->id].number;
     if (!*number)
-        *number = ++e->names;
+        *number = ++e->listing->names;
     return FORMAT(e, "%c%d", scalar->kind == SCALAR_ATOM ? 'k' : 'v', *number);
 }
 
 const char *spell_subscripts(const Emitter *e, const Scalar *scalar, bool extents) {
     bool lasts = e->placements[scalar->id].kept || scalar->kind == SCALAR_REDUCE;
-    const char *chunk = extents ? FORMAT(e, "[%d]", e->schedule.chunks) : "[c]";
-    const char *lane = extents ? FORMAT(e, "[%d]", e->schedule.lanes) : "[l]";
+    const char *chunk = extents ? FORMAT(e, "[%d]", e->geometry.chunks) : "[c]";
+    const char *lane = extents ? FORMAT(e, "[%d]", e->geometry.lanes) : "[l]";
     return FORMAT(e, "%s%s", lasts && (scalar->uses & USES_STEP) ? chunk : "",
                   lasts && (scalar->uses & USES_LANE) ? lane : "");
 }
@@ -158,28 +170,32 @@ static uint32_t bits_of_float(float x) {
 
 const char *spell_use(Emitter *e, const Scalar *scalar) {
     if (scalar->kind == SCALAR_CONSTANT && scalar->dtype == F32)
-        return literal_mark(e->p->arena, F32, bits_of_float((float)scalar->constant.real));
+        return literal_mark(e->ir->arena, F32, bits_of_float((float)scalar->constant.real));
     if (scalar->kind == SCALAR_CONSTANT)
-        return spell_number(e->p->arena, scalar->dtype, scalar->constant);
+        return spell_number(e->ir->arena, scalar->dtype, scalar->constant);
     return FORMAT(e, "%s%s", spell_name(e, scalar), spell_subscripts(e, scalar, false));
 }
 
-/* Whether rounding it to the dtype would change nothing, as far as its last op shows. */
-static bool is_exact_in(const Scalar *scalar, DType dtype) {
-    bool keeps = scalar->kind == SCALAR_OP && (scalar->op == OP_NEG || scalar->op == OP_ABS);
-    const Scalar *x = keeps ? scalar->operands[0] : scalar;
-    return x->kind == SCALAR_OP && x->op == OP_CAST && x->operands[0]->dtype == dtype;
+/* Only a kernel with a header has these functions. */
+static const char *spell_small_integer(Emitter *e, const Scalar *x) {
+    const Placement *placement = &e->placements[x->id];
+    if (placement->held && placement->lane >= 0 && (x->dtype == I8 || x->dtype == U8))
+        return FORMAT(e, "float_of_byte(%s, %d)", placement->held, placement->lane);
+    return FORMAT(e, "float_of_small(%s)", spell_use(e, x));
 }
 
 static const char *spell_cast(Emitter *e, const Scalar *scalar) {
     DType from = scalar->operands[0]->dtype, to = scalar->dtype;
     const char *x = spell_use(e, scalar->operands[0]);
     if (to == F16 || to == BF16)
-        return is_exact_in(scalar->operands[0], to)
+        return scalar_is_exact_in(scalar->operands[0], to)
                    ? x
                    : FORMAT(e, "round_to_%s(%s)", dtype_info(to)->name, x);
     if (to == dtype_widened(from))
         return x;
+    if (to == F32 && !dtype_is_float(from) && e->kernel->header &&
+        scalar_integer_bound(scalar->operands[0]) < INT64_MAX)
+        return spell_small_integer(e, scalar->operands[0]);
     /* PyTorch wraps a negative float into a u8, where CUDA would give 0. */
     return FORMAT(e, "%s(%s)", spell_type(to),
                   to == U8 && dtype_is_float(from) ? FORMAT(e, "i64(%s)", x) : x);
@@ -188,7 +204,7 @@ static const char *spell_cast(Emitter *e, const Scalar *scalar) {
 static const char *spell_formula(Emitter *e, const Scalar *scalar) {
     const OpInfo *info = op_info(scalar->op);
     DType dtype = scalar->operands[info->operands - 1]->dtype;
-    Text text = text_new(e->p->arena);
+    Text text = text_new(e->ir->arena);
     for (const char *c = dtype_is_float(dtype) ? info->float_code : info->integer_code; *c; c++) {
         if (*c != '$')
             text_add(&text, "%c", *c);
@@ -207,6 +223,10 @@ static const char *masked(Emitter *e, const Scalar *scalar, const char *value) {
 }
 
 static const char *spell_load(Emitter *e, const Scalar *scalar) {
+    const Placement *placement = &e->placements[scalar->id];
+    if (placement->held)
+        return placement->lane < 0 ? FORMAT(e, "unpack(%s)", placement->held)
+                                   : FORMAT(e, "unpack(%s, %d)", placement->held, placement->lane);
     if (emitter_pack_address(e, scalar->source, scalar->index, scalar->mask))
         return FORMAT(e, "unpack(%s_pack, l)", spell_name(e, scalar));
     if (emitter_turns_address(e, scalar))
@@ -229,7 +249,7 @@ const char *spell_definition(Emitter *e, const Scalar *scalar) {
     case SCALAR_LOAD: return spell_load(e, scalar);
     case SCALAR_PHILOX: {
         const char *seed = spell_use(e, x),
-                   *stream = spell_integer(e, ir_int(e->p, scalar->constant.integer));
+                   *stream = spell_integer(e, ir_int(e->ir, scalar->constant.integer));
         return FORMAT(e, "philox(%s, %s, %s)", seed, stream, spell_index(e, scalar->index));
     }
     case SCALAR_BITS: {
@@ -237,6 +257,7 @@ const char *spell_definition(Emitter *e, const Scalar *scalar) {
         return FORMAT(e, "bits_of<%d>(%s, %s)", scalar->dtype == I32 ? 16 : 32, block,
                       spell_index(e, scalar->index));
     }
+    case SCALAR_SUM: return FORMAT(e, "sums.of[%" PRId64 "]", scalar->constant.integer);
     case SCALAR_SCAN:
         return FORMAT(e, "scan_warp<%s>(%s, carry)", spell_combiner(scalar->op), spell_use(e, x));
     default: break;

@@ -2,24 +2,47 @@
  * so a node may join any group that is no earlier than those it reads from. It tries the last of
  * those first, then groups that read what it reads. Single numbers go first, so that waiting for
  * one never parts two large nodes. */
+#include "daemon/compiler/fuse/fuse.h"
+
+#include <string.h>
+
 #include "daemon/compiler/fuse/body.h"
+#include "daemon/compiler/fuse/weight.h"
 
 enum {
     RECENT_GROUPS = 8,
     MAX_MEMBERS = 48,
     MAX_SCALARS = 2000,
-    MAX_BUFFERS = 192, /* a kernel's parameters must fit in 4 KiB */
 };
 
 bool group_is_kernel(const Group *group) {
     return ir_class(group->members.at[0]) != CLASS_STEP;
 }
 
-static size_t count_buffers(const Fusion *f, const Group *group) {
+size_t group_count_buffers(const Fusion *f, const Group *group) {
     size_t count = 0;
     EACH (member, group->members)
         count += 1 + f->of[member->id].reads.count;
     return count;
+}
+
+/* A row that does not stay on chip is computed afresh in each phase. */
+static bool is_too_heavy(const Body *body) {
+    bool stays = expr_is_constant(body->length) && body->length->min <= LONGEST_ON_CHIP;
+    return body->weight * (stays ? 1 : body->phases) > MAX_WEIGHT;
+}
+
+static bool follows_a_write(const Fusion *f, const Group *group, const Node *node) {
+    EACH (member, group->members) {
+        if (member->op != OP_WRITE)
+            continue;
+        if (ir_input_of(node) == ir_input_of(member))
+            return true;
+        EACH (read, f->of[node->id].reads)
+            if (ir_input_of(read) == ir_input_of(member))
+                return true;
+    }
+    return false;
 }
 
 /* Why the node may not join the group, or NULL. */
@@ -27,14 +50,34 @@ static const char *objection(const Fusion *f, const Group *group, const Node *no
     const Node *anchor = group->anchor;
     if (!group_is_kernel(group))
         return "it reads the result of a library or of PyTorch";
+    if (anchor && anchor->op == OP_ATTEND)
+        return "attention has a kernel to itself";
     if (group->members.count >= MAX_MEMBERS || group->body->scalars.count > MAX_SCALARS ||
-        count_buffers(f, group) + f->of[node->id].reads.count > MAX_BUFFERS)
+        is_too_heavy(group->body) ||
+        group_count_buffers(f, group) + f->of[node->id].reads.count > MAX_BUFFERS)
         return "the kernel that it follows is full";
-    if (node->op == OP_SCATTER || group->members.at[0]->op == OP_SCATTER)
+    if (scatters(node) || scatters(group->members.at[0]))
         return "a scatter has a kernel to itself";
     if (node->op == OP_SCAN || (anchor && anchor->op == OP_SCAN))
         return "a scan shares no kernel with other stored values";
-    return anchor && node->op == OP_WRITE ? "it writes to an input after a reduction" : NULL;
+    return follows_a_write(f, group, node) ? "the kernel that it follows writes to its input"
+                                           : NULL;
+}
+
+/* The group's body, or another, with the node as its last member. NULL if it does not fit. */
+static Body *with_node(const Fusion *f, const Group *group, Node *node) {
+    Body *body = group->body;
+    if (body->pairs)
+        return pairs_add(body, node);
+    /* The members move to the node's domain, where a schedule may adopt the sums of columns. */
+    if (needs_rows(f->ir, node) &&
+        (!group->anchor || reduces_rows(node) > reduces_rows(group->anchor))) {
+        body = body_new(f, node);
+        EACH (member, group->members)
+            if (!body_add(body, member))
+                return NULL;
+    }
+    return body_add(body, node) ? body : NULL;
 }
 
 /* NULL if it has joined, and else why not. */
@@ -43,29 +86,21 @@ static const char *try_joining(Fusion *f, Group *group, Node *node) {
     const char *why = objection(f, group, node);
     if (why)
         return why;
-    Body *body = group->body;
-    /* The members move to the node's domain, where sums of columns are banded. */
-    if (needs_rows(f->p, node) &&
-        (!group->anchor || reduces_rows(node) > reduces_rows(group->anchor))) {
-        body = body_new(f, node);
-        EACH (member, group->members)
-            if (!body_add(body, member))
-                return misfit;
-    }
-    if (!body_add(body, node))
+    Body *body = with_node(f, group, node);
+    if (!body)
         return misfit;
-    if (!job_applies(f->p->job, PASS_FUSE, node->call)) {
+    if (!session_applies(f->ir->session, PASS_FUSE, node->call)) {
         body->members.count--;
         return "that fusion is skipped";
     }
-    if (body != group->body)
+    if (body != group->body && !body->pairs)
         group->anchor = node;
     group->body = body;
     return NULL;
 }
 
 static bool is_single(const Fusion *f, const Node *node) {
-    return expr_is(ir_numel(f->p, node), 1);
+    return expr_is(ir_numel(f->ir, node), 1);
 }
 
 /* That two large nodes read one number is no reason to join them. */
@@ -101,39 +136,74 @@ static Group *find_group(Fusion *f, Node *node, int earliest, const char **apart
 }
 
 static Group *new_group(Fusion *f, Node *node, const char *apart) {
-    Group *group = NEW(f->p->arena, Group);
+    Group *group = NEW(f->ir->arena, Group);
     group->position = (int)f->groups.count;
     group->apart = apart;
-    if (ir_class(node) != CLASS_STEP) {
-        group->anchor = needs_rows(f->p, node) ? node : NULL;
+    if (ir_class(node) == CLASS_MATRIX) {
+        group->anchor = node;
+        group->body = node->op == OP_PRODUCT ? pairs_new(f, node) : body_new(f, node);
+    } else if (ir_class(node) != CLASS_STEP) {
+        group->anchor = needs_rows(f->ir, node) ? node : NULL;
         group->body = body_new(f, node);
         if (!body_add(group->body, node))
-            JOB_BUG(f->p->job, "node %%%d does not fit a kernel of its own", node->id);
+            COMPILER_BUG(f->ir->session, "node %%%d does not fit a kernel of its own", node->id);
     } else {
         f->last_step = group->position;
     }
-    PUSH(f->p->arena, f->groups, group);
+    PUSH(f->ir->arena, f->groups, group);
     return group;
 }
 
-/* `last_reads` has, for each input, the position of the last group that reads it. */
-static void place(Fusion *f, Node *node, int *last_reads) {
+static void note_access(const Node *node, int position, int *last_accesses) {
+    int input = ir_input_of(node);
+    if (input >= 0 && last_accesses[input] < position)
+        last_accesses[input] = position;
+}
+
+void fusion_note_accesses(const Fusion *f, const Node *member, int *last_accesses) {
+    int position = f->of[member->id].group->position;
+    note_access(member, position, last_accesses);
+    EACH (read, f->of[member->id].reads)
+        note_access(read, position, last_accesses);
+}
+
+static int find_earliest(const Fusion *f, const Node *node, const int *last_accesses) {
+    const NodeFacts *facts = &f->of[node->id];
+    int earliest = node->op == OP_WRITE ? last_accesses[node->with.position] : -1;
+    EACH (read, facts->reads) {
+        const Group *source = f->of[read->id].group;
+        if (source && source != facts->group && source->position > earliest)
+            earliest = source->position;
+    }
+    return earliest;
+}
+
+bool fusion_may_run_at(const Fusion *f, const Group *group, int position, const int *accesses) {
+    EACH (member, group->members)
+        if (position <= find_earliest(f, member, accesses))
+            return false;
+    return true;
+}
+
+int *fusion_new_accesses(const Fusion *f) {
+    int *accesses = NEW_ARRAY(f->ir->arena, int, f->ir->inputs.count);
+    return memset(accesses, -1, f->ir->inputs.count * sizeof *accesses);
+}
+
+static void place(Fusion *f, Node *node, int *last_accesses) {
     NodeFacts *facts = &f->of[node->id];
-    int earliest = node->op == OP_WRITE ? last_reads[node->with.position] : -1;
-    EACH (read, facts->reads)
-        if (f->of[read->id].group && f->of[read->id].group->position > earliest)
-            earliest = f->of[read->id].group->position;
+    int earliest = find_earliest(f, node, last_accesses);
     const char *apart = NULL;
-    Group *group = ir_class(node) == CLASS_STEP ? NULL : find_group(f, node, earliest, &apart);
+    bool leads = ir_class(node) == CLASS_STEP || ir_class(node) == CLASS_MATRIX;
+    Group *group = leads ? NULL : find_group(f, node, earliest, &apart);
     facts->group = group = group ? group : new_group(f, node, apart);
     facts->escapes |= node->op == OP_WRITE;
-    PUSH(f->p->arena, group->members, node);
+    PUSH(f->ir->arena, group->members, node);
     EACH (read, facts->reads) {
         f->of[read->id].escapes |= f->of[read->id].group != group;
         f->of[read->id].last_reader = group;
-        if (read->op == OP_INPUT && last_reads[read->with.position] < group->position)
-            last_reads[read->with.position] = group->position;
     }
+    fusion_note_accesses(f, node, last_accesses);
 }
 
 static bool goes_first(const Fusion *f, const Node *node) {
@@ -144,18 +214,19 @@ static bool goes_first(const Fusion *f, const Node *node) {
     return first;
 }
 
-void fuse(Fusion *f) {
-    int *last_reads = NEW_ARRAY(f->p->arena, int, f->p->inputs.count);
+void fuse(Fusion *f, Adoption *adopt) {
+    int *last_accesses = fusion_new_accesses(f);
     f->last_step = -1;
-    EACH (node, f->p->nodes)
+    f->adopt = adopt;
+    EACH (node, f->ir->nodes)
         if (goes_first(f, node))
-            place(f, node, last_reads);
-    EACH (node, f->p->nodes) {
+            place(f, node, last_accesses);
+    EACH (node, f->ir->nodes) {
         NodeFacts *facts = &f->of[node->id];
         if (ir_class(node) == CLASS_MEMORY)
             facts->group = node->count ? f->of[node->operands[0]->id].group : NULL;
         else if (facts->stored && !facts->group)
-            place(f, node, last_reads);
+            place(f, node, last_accesses);
     }
 }
 
@@ -166,8 +237,8 @@ void fusion_verify(const Fusion *f) {
                 const NodeFacts *facts = &f->of[read->id];
                 if (!facts->stored || (facts->group && facts->group->position > group->position) ||
                     (facts->group != group && !facts->escapes))
-                    JOB_BUG(f->p->job, "%%%d reads %%%d, which is not in memory by then",
-                            member->id, read->id);
+                    COMPILER_BUG(f->ir->session, "%%%d reads %%%d, which is not in memory by then",
+                                 member->id, read->id);
             }
         }
     }

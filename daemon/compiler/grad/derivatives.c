@@ -37,7 +37,7 @@ static Node *bell(Pullback *d, Node *x) {
 
 /* Functions of one float: what the gradient is multiplied by. */
 #define SLOPES(X)                                                                                  \
-    X(ABS, ir_sign(d->p, A))                                                                       \
+    X(ABS, ir_sign(d->ir, A))                                                                      \
     X(SQRT, kop(d, OP_DIV, 0.5, Y))                                                                \
     X(RSQRT, opk(d, OP_MUL, mul(d, square(d, Y), Y), -0.5))                                        \
     X(EXP, Y)                                                                                      \
@@ -85,23 +85,24 @@ static Node *of_atan2(Pullback *d, int i) {
 /* The product of the others, which a zero must not turn into 0 / 0. */
 static Node *of_product(Pullback *d) {
     Axes axes = Y->with.axes;
-    Node *zero = opk(d, OP_EQ, A, 0), *zeros = ir_reduce(d->p, OP_ADD, cast(d, zero, I64), axes);
-    Node *rest = ir_reduce(d->p, OP_MUL, where(d, zero, like(d, A, 1), A), axes);
+    Node *zero = opk(d, OP_EQ, A, 0), *zeros = ir_reduce(d->ir, OP_ADD, cast(d, zero, I64), axes);
+    Node *rest = ir_reduce(d->ir, OP_MUL, where(d, zero, like(d, A, 1), A), axes);
     return mul(d, G, where(d, zero, only_if(d, opk(d, OP_EQ, zeros, 1), rest), over(d, Y, A)));
 }
 
 static Node *of_reduce(Pullback *d) {
     if (Y->with.combiner == OP_ADD)
-        return ir_expand(d->p, G, A->sizes);
+        return ir_expand(d->ir, G, A->sizes);
     if (Y->with.combiner == OP_MUL)
         return of_product(d);
     Node *tied = cast(d, op2(d, OP_EQ, A, Y), A->dtype);
-    return mul(d, over(d, G, ir_reduce(d->p, OP_ADD, tied, Y->with.axes)), tied);
+    return mul(d, over(d, G, ir_reduce(d->ir, OP_ADD, tied, Y->with.axes)), tied);
 }
 
 static Node *sums_from_here(Pullback *d, Node *x) {
     Axes axes = Y->with.axes;
-    return ir_flip(d->p, ir_scan(d->p, OP_ADD, ir_flip(d->p, x, axes), __builtin_ctz(axes)), axes);
+    return ir_flip(d->ir, ir_scan(d->ir, OP_ADD, ir_flip(d->ir, x, axes), __builtin_ctz(axes)),
+                   axes);
 }
 
 /* In a running product, nothing after the first zero has any effect. */
@@ -109,21 +110,21 @@ static Node *of_scan(Pullback *d) {
     int dim = __builtin_ctz(Y->with.axes);
     if (Y->with.combiner == OP_ADD)
         return sums_from_here(d, G);
-    Node *zero = opk(d, OP_EQ, A, 0), *zeros = ir_scan(d->p, OP_ADD, cast(d, zero, I64), dim);
+    Node *zero = opk(d, OP_EQ, A, 0), *zeros = ir_scan(d->ir, OP_ADD, cast(d, zero, I64), dim);
     Node *first = op2(d, OP_AND, zero, opk(d, OP_EQ, zeros, 1));
-    Node *without = ir_scan(d->p, OP_MUL, where(d, first, like(d, A, 1), A), dim);
+    Node *without = ir_scan(d->ir, OP_MUL, where(d, first, like(d, A, 1), A), dim);
     return where(d, opk(d, OP_EQ, zeros, 0), over(d, sums_from_here(d, mul(d, G, Y)), A),
                  only_if(d, first, sums_from_here(d, mul(d, G, without))));
 }
 
 /* Zeros like x, with `values` added at the indices. */
 static Node *scatter_like(Pullback *d, const Node *x, Node *values, Node **indices) {
-    Node *zeros = ir_constant(d->p, dtype_widened(x->dtype), x->sizes, (Number){0});
-    return cast(d, ir_scatter(d->p, OP_ADD, zeros, widen(d, values), indices), x->dtype);
+    Node *zeros = ir_constant(d->ir, dtype_widened(x->dtype), x->sizes, (Number){0});
+    return cast(d, ir_scatter(d->ir, OP_ADD, zeros, widen(d, values), indices), x->dtype);
 }
 
 static Node *of_view(Pullback *d) {
-    Program *p = d->p;
+    Ir *ir = d->ir;
     Map map = *Y->with.map;
     Axes broadcast = 0, reversed = 0;
     for (int k = 0; k < Y->sizes.rank; k++) {
@@ -135,16 +136,16 @@ static Node *of_view(Pullback *d) {
             *step = expr_times(*step, -1);
         }
     }
-    Node *g = broadcast ? cast(d, ir_reduce(p, OP_ADD, widen(d, G), broadcast), G->dtype) : G;
-    g = ir_flip(p, g, reversed);
+    Node *g = broadcast ? cast(d, ir_reduce(ir, OP_ADD, widen(d, G), broadcast), G->dtype) : G;
+    g = ir_flip(ir, g, reversed);
     if (map_is_injective(&map, &g->sizes))
-        return ir_update(p, like(d, A, 0), g, map);
+        return ir_update(ir, like(d, A, 0), g, map);
     Node *indices[MAX_DIMS];
     for (int dim = 0; dim < A->sizes.rank; dim++)
-        indices[dim] = ir_size(p, map.start.at[dim]);
+        indices[dim] = ir_size(ir, map.start.at[dim]);
     for (int k = 0; k < g->sizes.rank; k++)
         indices[map.axis[k]] = op2(d, OP_ADD, indices[map.axis[k]],
-                                   mul(d, ir_iota(p, g->sizes, k), ir_size(p, map.step.at[k])));
+                                   mul(d, ir_iota(ir, g->sizes, k), ir_size(ir, map.step.at[k])));
     return scatter_like(d, A, g, indices);
 }
 
@@ -152,7 +153,7 @@ static Node *of_view(Pullback *d) {
 static bool may_vary(const Node *node, int dim, int depth) {
     if (ir_class(node) == CLASS_SOURCE)
         return node->op == OP_IOTA && node->with.position == dim;
-    if (expr_is(node->place.strides.at[dim], 0))
+    if (expr_is(node->location.strides.at[dim], 0))
         return false;
     if (node->op == OP_VIEW)
         return may_vary(node->operands[0], node->with.map->axis[dim], depth);
@@ -164,7 +165,7 @@ static bool may_vary(const Node *node, int dim, int depth) {
 
 /* Elements that are known to meet are summed first, since atomic additions to one place queue. */
 static Node *of_gather(Pullback *d) {
-    const Expr *zero = ir_int(d->p, 0), *one = ir_int(d->p, 1);
+    const Expr *zero = ir_int(d->ir, 0), *one = ir_int(d->ir, 1);
     Node *indices[MAX_DIMS];
     Axes same = 0;
     for (int i = 1; i < Y->count; i++)
@@ -174,36 +175,36 @@ static Node *of_gather(Pullback *d) {
         for (int i = 1; i < Y->count; i++)
             varies |= may_vary(Y->operands[i], dim, 4);
         for (int i = 1; !varies && i < Y->count; i++)
-            indices[i - 1] = ir_slice(d->p, indices[i - 1], dim, zero, one, one);
+            indices[i - 1] = ir_slice(d->ir, indices[i - 1], dim, zero, one, one);
         same |= (Axes)!varies << dim;
     }
-    return scatter_like(d, A, ir_reduce(d->p, OP_ADD, widen(d, G), same), indices);
+    return scatter_like(d, A, ir_reduce(d->ir, OP_ADD, widen(d, G), same), indices);
 }
 
 static Node *of_scatter(Pullback *d, int i) {
     if (i)
-        return ir_gather(d->p, G, B->sizes, Y->operands + 2);
+        return ir_gather(d->ir, G, B->sizes, Y->operands + 2);
     return Y->with.combiner == OP_ADD
                ? G
-               : ir_scatter(d->p, OP_COPY, G, like(d, B, 0), Y->operands + 2);
+               : ir_scatter(d->ir, OP_COPY, G, like(d, B, 0), Y->operands + 2);
 }
 
 static Node *transposed(Pullback *d, Node *x) {
-    return ir_transpose(d->p, x, 1, 2);
+    return ir_transpose(d->ir, x, 1, 2);
 }
 
 /* A matrix's gradient is made in the matrix's own layout, which spares a copy. */
 static Node *of_matmul(Pullback *d, int i) {
     Node *x = Y->operands[i];
     if (i == 2)
-        return cast(d, ir_squeeze(d->p, ir_reduce(d->p, OP_ADD, widen(d, G), 3), 3), x->dtype);
+        return cast(d, ir_squeeze(d->ir, ir_reduce(d->ir, OP_ADD, widen(d, G), 3), 3), x->dtype);
     Node *left = i ? transposed(d, A) : G, *right = i ? G : transposed(d, B);
     if (left->sizes.at[2]->min < 1)
-        arena_fail(d->p->arena, ERROR_UNSUPPORTED, "its gradient may be a sum of no products");
+        arena_fail(d->ir->arena, ERROR_UNSUPPORTED, "its gradient may be a sum of no products");
     if (ir_order(x).at[2] != 1)
-        return ir_matmul(d->p, left, right, NULL);
+        return ir_matmul(d->ir, left, right, NULL);
     Node *flipped = transposed(d, right);
-    return transposed(d, ir_matmul(d->p, flipped, transposed(d, left), NULL));
+    return transposed(d, ir_matmul(d->ir, flipped, transposed(d, left), NULL));
 }
 
 /* The rest: the gradient of operand number i. */
@@ -222,11 +223,11 @@ static Node *of_matmul(Pullback *d, int i) {
     X(MIN, of_extreme(d, i))                                                                       \
     X(COPYSIGN, i ? NULL : mul(d, G, unless(d, opk(d, OP_EQ, A, 0), over(d, Y, A))))               \
     X(ATAN2, of_atan2(d, i))                                                                       \
-    X(RESHAPE, ir_reshape(d->p, G, A->sizes))                                                      \
+    X(RESHAPE, ir_reshape(d->ir, G, A->sizes))                                                     \
     X(VIEW, of_view(d))                                                                            \
     X(COPY, G)                                                                                     \
-    X(UPDATE, i ? ir_view(d->p, G, B->sizes, *Y->with.map)                                         \
-                : ir_update(d->p, G, like(d, B, 0), *Y->with.map))                                 \
+    X(UPDATE, i ? ir_view(d->ir, G, B->sizes, *Y->with.map)                                        \
+                : ir_update(d->ir, G, like(d, B, 0), *Y->with.map))                                \
     X(GATHER, of_gather(d))                                                                        \
     X(SCATTER, of_scatter(d, i))                                                                   \
     X(REDUCE, of_reduce(d))                                                                        \

@@ -1,107 +1,118 @@
-/* Walks the program backwards, and hands each node's gradient on to its operands. */
+/* Walks the IR backwards, and hands each node's gradient on to its operands. */
 #include "daemon/compiler/grad/grad.h"
 #include "daemon/compiler/ir/formula.h"
 
 typedef struct {
-    Program *p;
+    Ir *ir;
+    Backwards *backwards;
     bool *active;     /* by id: it changes with an input that requires a gradient */
     Node **gradients; /* by id: the sum so far */
     Node **inputs;    /* by position */
-} Walk;
+} Sweep;
 
-static void find_active(Walk *w) {
-    Program *p = w->p;
-    EACH (node, p->nodes) {
-        bool *active = &w->active[node->id];
+static void find_active(Sweep *sweep) {
+    Ir *ir = sweep->ir;
+    EACH (node, ir->nodes) {
+        bool *active = &sweep->active[node->id];
         if (node->op == OP_INPUT) {
-            w->inputs[node->with.position] = node;
-            *active =
-                p->job->graph->inputs[node->with.position]->role == GCD__INPUT__ROLE__REQUIRES_GRAD;
+            sweep->inputs[node->with.position] = node;
+            *active = ir->session->graph->inputs[node->with.position]->role ==
+                      GCD__INPUT__ROLE__REQUIRES_GRAD;
         }
-        for (int i = 0; dtype_is_float(node->dtype) && derivative_of(node) && i < node->count; i++)
-            *active |= w->active[node->operands[i]->id];
+        bool passes =
+            node->op == OP_OUTGOING || (dtype_is_float(node->dtype) && derivative_of(node));
+        for (int i = 0; passes && i < node->count; i++)
+            *active |= sweep->active[node->operands[i]->id];
     }
 }
 
-static void accumulate(Walk *w, const Node *node, Node *term) {
-    Node **sum = &w->gradients[node->id];
+static void accumulate(Sweep *sweep, const Node *node, Node *term) {
+    Node **sum = &sweep->gradients[node->id];
     if (term->dtype != node->dtype || !dims_equal(&term->sizes, &node->sizes))
-        JOB_BUG(w->p->job, "the gradient of a %s has the wrong type", op_info(node->op)->name);
+        COMPILER_BUG(sweep->ir->session, "the gradient of a %s has the wrong type",
+                     op_info(node->op)->name);
     if (!*sum)
         *sum = term;
     else if (term->op == OP_SCATTER && term->with.combiner == OP_ADD &&
              term->operands[0]->op == OP_CONSTANT)
-        *sum = ir_scatter(w->p, OP_ADD, *sum, term->operands[1], term->operands + 2);
+        *sum = ir_scatter(sweep->ir, OP_ADD, *sum, term->operands[1], term->operands + 2);
     else
-        *sum = cast(w, op2(w, OP_ADD, widen(w, *sum), widen(w, term)), node->dtype);
+        *sum = cast(sweep, op2(sweep, OP_ADD, widen(sweep, *sum), widen(sweep, term)), node->dtype);
 }
 
 /* The tangents' positions follow the graph's inputs', which keeps them apart. */
-static void add_tangents(Walk *w) {
-    Program *p = w->p;
-    int position = (int)p->inputs.count;
-    EACH (output, p->outputs) {
+static void add_tangents(Sweep *sweep) {
+    Ir *ir = sweep->ir;
+    int position = (int)ir->inputs.count;
+    EACH (output, ir->outputs) {
         if (!output->primal)
             continue;
         Dims strides = dims_dense(&output->sizes, order_of(&output->sizes, &output->strides));
-        ir_follow(p, output->primal);
-        output->tangent = ir_add(p, (Node){OP_INPUT, output->dtype, output->sizes,
-                                           .with.position = position++, .strides = strides});
-        accumulate(w, output->primal, output->tangent);
+        ir_follow(ir, output->primal);
+        output->tangent = ir_add(ir, (Node){OP_INPUT, output->dtype, output->sizes,
+                                            .with.position = position++, .strides = strides});
+        accumulate(sweep, output->primal, output->tangent);
         output->primal = NULL;
     }
 }
 
 static void walk_backwards(void *context) {
-    Walk *w = context;
-    Program *p = w->p;
-    size_t count = p->nodes.count;
-    find_active(w);
-    add_tangents(w);
+    Sweep *sweep = context;
+    Ir *ir = sweep->ir;
+    size_t count = ir->nodes.count;
+    find_active(sweep);
+    add_tangents(sweep);
     for (size_t n = count; n-- > 0;) {
-        Pullback d = {p, p->nodes.at[n], w->gradients[n]};
-        if (!d.g || !w->active[n])
+        Pullback d = {ir, ir->nodes.at[n], sweep->gradients[n]};
+        bool is_stated = d.node->op == OP_OUTGOING;
+        if (!(d.g || is_stated) || !sweep->active[n])
             continue;
-        ir_follow(p, d.node);
-        p->origin = arena_format(p->arena, "%s_grad", d.node->origin);
+        Node **stated = is_stated ? backwards_run(sweep->backwards, d.node) : NULL;
+        ir_follow(ir, d.node);
+        ir->origin = arena_format(ir->arena, "%s_grad", d.node->origin);
         for (int i = 0; i < d.node->count; i++) {
             Node *operand = d.node->operands[i];
-            Node *term = w->active[operand->id] ? derivative_of(d.node)(&d, i) : NULL;
+            if (!sweep->active[operand->id])
+                continue;
+            Node *term = stated ? stated[i] : derivative_of(d.node)(&d, i);
             if (term)
-                accumulate(w, operand, term);
+                accumulate(sweep, operand, term);
         }
     }
 }
 
-static void export_gradients(Walk *w) {
-    Program *p = w->p;
-    EACH (gradient, p->gradients) {
-        const Node *input = w->inputs[gradient->base];
-        Node *sum = input ? w->gradients[input->id] : NULL;
-        p->call = sum ? sum->call : 0;
-        p->origin = "copy";
-        sum = sum ? sum : ir_constant(p, gradient->dtype, gradient->sizes, (Number){0});
-        gradient->node = ir_copy(p, sum, gradient->strides, COPY_OUTPUT);
+static void export_gradients(Sweep *sweep) {
+    Ir *ir = sweep->ir;
+    EACH (gradient, ir->gradients) {
+        const Node *input = sweep->inputs[gradient->base];
+        Node *sum = input ? sweep->gradients[input->id] : NULL;
+        ir->call = sum ? sum->call : 0;
+        ir->origin = "copy";
+        sum = sum ? sum : ir_constant(ir, gradient->dtype, gradient->sizes, (Number){0});
+        gradient->node = ir_copy(ir, sum, gradient->strides, COPY_OUTPUT);
     }
 }
 
-static Node *unmark(Program *p, Node *node, void *context) {
-    (void)p, (void)context;
-    return ir_class(node) == CLASS_MARK ? node->operands[0] : node;
+static Node *unmark(Ir *ir, Node *node, void *backwards) {
+    (void)ir;
+    if (backwards_own(backwards, node))
+        return NULL;
+    return ir_class(node) == CLASS_MARK && node->op != OP_AFTER ? node->operands[0] : node;
 }
 
-void differentiate(Program *p) {
+void differentiate(Ir *ir) {
+    Backwards backwards = backwards_find(ir);
     bool wanted = false;
-    EACH (output, p->outputs)
+    EACH (output, ir->outputs)
         wanted |= output->primal != NULL;
     if (wanted) {
-        Walk w = {p, NEW_ARRAY(p->arena, bool, p->nodes.count),
-                  NEW_ARRAY(p->arena, Node *, p->nodes.count),
-                  NEW_ARRAY(p->arena, Node *, p->inputs.count)};
-        ir_blame_call(p, walk_backwards, &w);
-        export_gradients(&w);
+        Sweep sweep = {ir, &backwards, NEW_ARRAY(ir->arena, bool, ir->nodes.count),
+                       NEW_ARRAY(ir->arena, Node *, ir->nodes.count),
+                       NEW_ARRAY(ir->arena, Node *, ir->inputs.count)};
+        ir_blame_call(ir, walk_backwards, &sweep);
+        export_gradients(&sweep);
     } else {
-        p->gradients = (Exports){0};
+        ir->gradients = (Exports){0};
     }
-    ir_rewrite(p, unmark, NULL);
+    ir_rewrite(ir, unmark, &backwards);
 }

@@ -1,35 +1,35 @@
-/* Splits the differentiated program in two. Backward takes the symbols, the saved nodes and the
+/* Splits the differentiated IR in two. Backward takes the symbols, the saved nodes and the
  * incoming gradients, and repeats each other node of forward just before it first needs it. */
 #include <stdlib.h>
 
 #include "daemon/compiler/grad/grad.h"
 
 typedef struct {
-    Program *forward, *backward;
+    Ir *forward, *backward;
     bool *late;   /* by id: it depends on an incoming gradient */
     Node **twins; /* by id: the node in backward. A late node has none if it is known to be 0 */
 } Split;
 
-static bool *find_late(const Program *p) {
-    bool *late = NEW_ARRAY(p->arena, bool, p->nodes.count);
-    EACH (output, p->outputs)
+static bool *find_late(const Ir *ir) {
+    bool *late = NEW_ARRAY(ir->arena, bool, ir->nodes.count);
+    EACH (output, ir->outputs)
         if (output->tangent)
             late[output->tangent->id] = true;
-    EACH (gradient, p->gradients)
+    EACH (gradient, ir->gradients)
         late[gradient->node->id] = true;
-    EACH (node, p->nodes)
+    EACH (node, ir->nodes)
         for (int i = 0; i < node->count; i++)
-            late[node->id] |= late[node->operands[i]->id];
+            late[node->id] |= late[node->operands[i]->id] || node->op == OP_AFTER;
     return late;
 }
 
-static Node *add_import(Program *p, Import import) {
-    int position = (int)p->inputs.count;
-    PUSH(p->arena, p->inputs, arena_copy(p->arena, &import, sizeof import));
+static Node *add_import(Ir *ir, Import import) {
+    int position = (int)ir->inputs.count;
+    PUSH(ir->arena, ir->inputs, arena_copy(ir->arena, &import, sizeof import));
     if (import.scalar)
         return NULL;
-    return ir_add(p, (Node){OP_INPUT, import.dtype, import.sizes, .with.position = position,
-                            .strides = import.strides});
+    return ir_add(ir, (Node){OP_INPUT, import.dtype, import.sizes, .with.position = position,
+                             .strides = import.strides});
 }
 
 static Node *hand_over(Split *s, Export export) {
@@ -40,45 +40,45 @@ static Node *hand_over(Split *s, Export export) {
                       (Import){export.dtype, export.sizes, export.strides, export.scalar});
 }
 
-static bool *find_mutated(const Program *p) {
-    bool *mutated = NEW_ARRAY(p->arena, bool, p->inputs.count);
-    EACH (mutation, p->mutations)
+static bool *find_mutated(const Ir *ir) {
+    bool *mutated = NEW_ARRAY(ir->arena, bool, ir->inputs.count);
+    EACH (mutation, ir->mutations)
         mutated[mutation->base] = true;
-    EACH (output, p->outputs)
+    EACH (output, ir->outputs)
         if (output->replaces_base)
             mutated[output->base] = true;
     return mutated;
 }
 
 static void save(Split *s, const Nodes *nodes, const bool *saved) {
-    Program *p = s->forward;
-    const bool *mutated = find_mutated(p);
-    for (size_t i = 0; i < p->job->graph->n_symbols; i++)
-        hand_over(s, (Export){GCD__OUTPUT__KIND__SCALAR, .scalar = p->symbols[i]});
+    Ir *ir = s->forward;
+    const bool *mutated = find_mutated(ir);
+    for (size_t i = 0; i < ir->session->graph->n_symbols; i++)
+        hand_over(s, (Export){GCD__OUTPUT__KIND__SCALAR, .scalar = ir->symbols[i]});
     EACH (node, *nodes) {
         if (!saved[node->id])
             continue;
         Node *kept = node;
-        ir_follow(p, node);
+        ir_follow(ir, node);
         if (node->op == OP_INPUT && mutated[node->with.position])
-            kept = ir_copy(p, node, node->strides, COPY_PRIVATE);
+            kept = ir_copy(ir, node, node->strides, COPY_PRIVATE);
         else if (node->op != OP_INPUT && node->dtype)
-            kept = ir_copy(p, node, node->strides, COPY_SAVED);
+            kept = ir_copy(ir, node, node->strides, COPY_SAVED);
         s->twins[node->id] = hand_over(
-            s, (Export){.node = kept, node->dtype, node->sizes, node->strides, ir_int(p, 0)});
+            s, (Export){.node = kept, node->dtype, node->sizes, node->strides, ir_int(ir, 0)});
     }
 }
 
 static void take_tangents(Split *s) {
-    Program *p = s->forward;
+    Ir *ir = s->forward;
     size_t number = 0;
-    EACH (output, p->outputs) {
+    EACH (output, ir->outputs) {
         const Node *tangent = output->tangent;
         if (!tangent)
             continue;
         Import import = {tangent->dtype, tangent->sizes, tangent->strides};
         s->twins[tangent->id] = add_import(
-            s->backward, p->incoming[number++] ? import : (Import){.scalar = ir_int(p, 0)});
+            s->backward, ir->incoming[number++] ? import : (Import){.scalar = ir_int(ir, 0)});
         output->tangent = NULL;
     }
 }
@@ -121,38 +121,43 @@ static void move_late(Split *s, Node *node, bool *found) {
             return;
         }
         operands[i] = twin ? twin : ir_like(s->backward, node->operands[i], 0);
+        if (node->op == OP_AFTER) {
+            s->twins[node->id] = operands[0];
+            return;
+        }
     }
     Node twin = *node;
     twin.operands = operands;
+    twin.count -= node->op == OP_OPAQUE; /* its AFTER */
     s->twins[node->id] = ir_add(s->backward, twin);
 }
 
-static Node *drop_late(Program *p, Node *node, void *late) {
-    (void)p;
+static Node *drop_late(Ir *ir, Node *node, void *late) {
+    (void)ir;
     return ((const bool *)late)[node->id] ? NULL : node;
 }
 
-void partition(Program *p) {
-    if (!p->gradients.count)
+void partition(Ir *ir, Rehearsal *rehearse) {
+    if (!ir->gradients.count)
         return;
-    Nodes nodes = p->nodes;
-    Split s = {p, ir_sibling(p), find_late(p), NEW_ARRAY(p->arena, Node *, nodes.count)};
-    p->backward = s.backward;
+    Nodes nodes = ir->nodes;
+    Split s = {ir, ir_sibling(ir), find_late(ir), NEW_ARRAY(ir->arena, Node *, nodes.count)};
+    ir->backward = s.backward;
     s.backward->is_backward = true;
-    save(&s, &nodes, choose_saved(p, s.late));
+    save(&s, &nodes, choose_saved(ir, s.late, rehearse));
     take_tangents(&s);
-    bool *found = NEW_ARRAY(p->arena, bool, nodes.count),
-         *dropped = NEW_ARRAY(p->arena, bool, p->nodes.count);
+    bool *found = NEW_ARRAY(ir->arena, bool, nodes.count),
+         *dropped = NEW_ARRAY(ir->arena, bool, ir->nodes.count);
     EACH (node, nodes) {
         if ((dropped[node->id] = s.late[node->id]))
             move_late(&s, node, found);
     }
-    EACH (gradient, p->gradients) {
+    EACH (gradient, ir->gradients) {
         gradient->node =
             gradient->kind == GCD__OUTPUT__KIND__NONE ? NULL : s.twins[gradient->node->id];
         gradient->base = 0;
     }
-    s.backward->outputs = p->gradients;
-    p->gradients = (Exports){0};
-    ir_rewrite(p, drop_late, dropped);
+    s.backward->outputs = ir->gradients;
+    ir->gradients = (Exports){0};
+    ir_rewrite(ir, drop_late, dropped);
 }

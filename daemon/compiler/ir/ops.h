@@ -18,13 +18,19 @@
     X(RANDOM, 1, INDEXING)  /* stream `position` of a seed: 16 bits in an i32, 32 in an i64 */     \
     X(REDUCE, 1, LOOP)      /* `combiner` over `axes`, which keep size 1 */                        \
     X(SCAN, 1, LOOP)        /* a running `combiner` along the one of `axes` */                     \
+    X(PRODUCT, 2, MATRIX)   /* [1, m, k] x [1, k, n] in float32, for a few rows m */               \
+    X(ATTEND, 4, MATRIX)    /* query, key, value and bias; see passes/few_queries.c */             \
     X(COPY, 1, STORE)       /* the operand, stored at this node's strides for a `purpose` */       \
-    X(WRITE, 1, STORE)      /* stores the operand into input number `position` */                  \
+    X(WRITE, -1, STORE)     /* into input `position`, at offset `size`; see ir_write() */          \
     X(MATMUL, -1, STEP)     /* [batch, m, k] x [batch, k, n], plus perhaps a bias [n] */           \
     X(LIBRARY, -1, STEP)    /* `library` of the operands; no value of its own */                   \
     X(OPAQUE, -1, STEP)     /* the client runs a call of the graph; no value of its own */         \
     X(RESULT, 1, MEMORY)    /* result number `position` of either; a token if it has no dtype */   \
     X(MUTATED, 2, MEMORY)   /* the private copy (operand 1) after an opaque step wrote to it */    \
+    X(REREAD, 1, MEMORY)   /* input `position` from offset `size`, once the operand has written */ \
+    X(INCOMING, 0, MEMORY) /* stands for the gradient of result `position` of a `backward` */      \
+    X(OUTGOING, -1, MEMORY) /* a `backward`'s INCOMINGs, then each source and its gradient */      \
+    X(AFTER, -1, MARK)      /* operand 0, in backward, if a gradient reaches any operand */        \
     X(DETACH, 1, MARK)      /* the operand, which gets no gradient from it */                      \
     X(DERIVED, -1, MARK)    /* operand 0; `derivative` says what gradient each operand gets */
 
@@ -97,6 +103,7 @@ typedef enum {
     CLASS_VIEW,
     CLASS_INDEXING,
     CLASS_LOOP,
+    CLASS_MATRIX, /* begins a kernel whose main loop is written by hand */
     CLASS_STORE,
     CLASS_STEP, /* is a step of the plan, and reads its operands from memory */
     CLASS_MARK, /* steers differentiation, which removes it */

@@ -1,7 +1,7 @@
-/* The program as text, for dumps. It is for people: nothing reads it back. */
+/* The IR as text, for dumps. It is for people: nothing reads it back. */
 #include <inttypes.h>
 
-#include "common/plan.h"
+#include "common/plan/plan.h"
 #include "daemon/compiler/ir/ir.h"
 
 static void print_map(Text *text, const Map *map) {
@@ -24,6 +24,10 @@ static void print_attributes(Text *text, const Node *node) {
         text_add_real(text, with->constant.real);
     } else if (node->op == OP_CONSTANT) {
         text_add(text, " %" PRId64, with->constant.integer);
+    } else if (ir_input_of(node) >= 0) {
+        text_add(text, " %d", with->position);
+        if (with->size && !expr_is(with->size, 0))
+            text_add(text, " from %s", expr_text(with->size));
     } else if (with->size) {
         text_add(text, " %s", expr_text(with->size));
     } else if (with->map) {
@@ -40,8 +44,8 @@ static void print_attributes(Text *text, const Node *node) {
                 text_add(text, " %d", d);
     } else if (node->op == OP_COPY) {
         text_add(text, " %s", purposes[with->purpose]);
-    } else if (node->op == OP_INPUT || node->op == OP_IOTA || node->op == OP_WRITE ||
-               node->op == OP_RESULT || node->op == OP_RANDOM) {
+    } else if (node->op == OP_IOTA || node->op == OP_RESULT || node->op == OP_RANDOM ||
+               node->op == OP_INCOMING) {
         text_add(text, " %d", with->position);
     }
 }
@@ -53,15 +57,15 @@ void ir_print_node(Text *text, const Node *node) {
     text_put(text, ")");
     print_attributes(text, node);
     text_add(text, " : %s%s strides %s", dtype_info(node->dtype)->name,
-             dims_text(text->arena, &node->sizes), dims_text(text->arena, &node->place.strides));
+             dims_text(text->arena, &node->sizes), dims_text(text->arena, &node->location.strides));
 }
 
-void ir_print(Text *text, const Program *p) {
-    EACH (node, p->nodes) {
+void ir_print(Text *text, const Ir *ir) {
+    EACH (node, ir->nodes) {
         ir_print_node(text, node);
         text_put(text, "\n");
     }
-    EACH (output, p->outputs) {
+    EACH (output, ir->outputs) {
         if (output->node)
             text_add(text, "output %%%d\n", output->node->id);
         else if (output->scalar)
@@ -71,9 +75,9 @@ void ir_print(Text *text, const Program *p) {
         else
             text_add(text, "output in input %d\n", output->base);
     }
-    EACH (mutation, p->mutations)
+    EACH (mutation, ir->mutations)
         text_add(text, "input %d becomes %%%d\n", mutation->base, mutation->node->id);
-    EACH (gradient, p->gradients)
+    EACH (gradient, ir->gradients)
         if (gradient->node)
             text_add(text, "input %d has the gradient %%%d\n", gradient->base, gradient->node->id);
 }

@@ -2,8 +2,8 @@
  * names it and not a wrong kernel. Each check returns what is wrong, or NULL. */
 #include "daemon/compiler/ir/ir.h"
 
-static bool is_in(const Program *p, const Node *node, size_t before) {
-    return (size_t)node->id < before && p->nodes.at[node->id] == node;
+static bool is_in(const Ir *ir, const Node *node, size_t before) {
+    return (size_t)node->id < before && ir->nodes.at[node->id] == node;
 }
 
 static const char *check_pointwise(const Node *node) {
@@ -23,15 +23,13 @@ static const char *check_pointwise(const Node *node) {
 }
 
 /* Whether a map's corner provably lies outside its source. */
-static const char *check_map(const Program *p, const Map *map, const Dims *sizes,
-                             const Dims *source) {
+static const char *check_map(const Map *map, const Dims *sizes, const Dims *source) {
     if (map->step.rank != sizes->rank || map->start.rank != source->rank)
         return "its map has the wrong rank";
-    if (dims_product(p->algebra, sizes)->min == 0)
-        return NULL;
     Dims last = *sizes;
     for (int k = 0; k < last.rank; k++)
-        last.at[k] = expr_plus(last.at[k], -1);
+        if ((last.at[k] = expr_plus(last.at[k], -1))->min < 0)
+            return NULL; /* it may be empty */
     Dims end = map_apply(map, &last);
     for (int d = 0; d < source->rank; d++)
         if (map->start.at[d]->max < 0 || end.at[d]->max < 0 ||
@@ -62,18 +60,18 @@ static const char *check_indices(const Node *node, int first, const Dims *sizes)
                : NULL;
 }
 
-static const char *check_structure(const Program *p, const Node *node) {
+static const char *check_structure(const Ir *ir, const Node *node) {
     const Node *first = node->operands[0];
     if (first->dtype != node->dtype)
         return "it changes the dtype";
     switch (node->op) {
     case OP_RESHAPE:
-        return ir_numel(p, first) != ir_numel(p, node) ? "it changes the element count" : NULL;
-    case OP_VIEW: return check_map(p, node->with.map, &node->sizes, &first->sizes);
+        return ir_numel(ir, first) != ir_numel(ir, node) ? "it changes the element count" : NULL;
+    case OP_VIEW: return check_map(node->with.map, &node->sizes, &first->sizes);
     case OP_UPDATE:
         if (node->operands[1]->dtype != node->dtype)
             return "the piece has another dtype";
-        return check_map(p, node->with.map, &node->operands[1]->sizes, &node->sizes);
+        return check_map(node->with.map, &node->operands[1]->sizes, &node->sizes);
     case OP_GATHER: return check_indices(node, 1, &node->sizes);
     case OP_SCATTER:
         if (node->operands[1]->dtype != node->dtype ||
@@ -86,7 +84,7 @@ static const char *check_structure(const Program *p, const Node *node) {
     }
 }
 
-static const char *check_node(const Program *p, const Node *node, size_t position) {
+static const char *check_node(const Ir *ir, const Node *node, size_t position) {
     const OpInfo *info = op_info(node->op);
     if ((size_t)node->id != position)
         return "it is misnumbered";
@@ -94,30 +92,29 @@ static const char *check_node(const Program *p, const Node *node, size_t positio
         return "it has the wrong number of operands";
     if (node->strides.rank != node->sizes.rank)
         return "its strides have the wrong rank";
-    if (position && p->nodes.at[position - 1]->op == OP_WRITE && node->op != OP_WRITE)
-        return "it follows a write";
     for (int i = 0; i < node->count; i++)
-        if (!is_in(p, node->operands[i], position))
+        if (!is_in(ir, node->operands[i], position))
             return "an operand does not come before it";
     if (info->class == CLASS_POINTWISE)
         return check_pointwise(node);
     if (node->op == OP_MATMUL)
         return check_matmul(node);
     bool has_no_rule = info->class == CLASS_MEMORY || info->class == CLASS_SOURCE ||
-                       info->class == CLASS_STEP || node->op == OP_RANDOM;
-    return has_no_rule ? NULL : check_structure(p, node);
+                       info->class == CLASS_STEP || info->class == CLASS_MATRIX ||
+                       node->op == OP_RANDOM;
+    return has_no_rule ? NULL : check_structure(ir, node);
 }
 
-void ir_verify(const Program *p) {
-    EACH (node, p->nodes) {
-        const char *fault = check_node(p, node, node_at);
+void ir_verify(const Ir *ir) {
+    EACH (node, ir->nodes) {
+        const char *fault = check_node(ir, node, node_at);
         if (fault) {
-            Text text = text_new(p->arena);
+            Text text = text_new(ir->arena);
             ir_print_node(&text, node);
-            JOB_BUG(p->job, "%s, from node %d: %s", text.data, node->call, fault);
+            COMPILER_BUG(ir->session, "%s, from node %d: %s", text.data, node->call, fault);
         }
     }
-    EACH (output, p->outputs)
-        if (output->node && !is_in(p, output->node, p->nodes.count))
-            JOB_BUG(p->job, "output %zu is not in the program", output_at);
+    EACH (output, ir->outputs)
+        if (output->node && !ir_contains(ir, output->node))
+            COMPILER_BUG(ir->session, "output %zu is not in the IR", output_at);
 }

@@ -1,8 +1,8 @@
 /* Makers of the nodes that only move elements about, and the maps that describe how. */
 #include "daemon/compiler/ir/ir.h"
 
-Map map_identity(const Program *p, int rank) {
-    Map map = {dims_filled(rank, ir_int(p, 0)), dims_filled(rank, ir_int(p, 1))};
+Map map_identity(const Ir *ir, int rank) {
+    Map map = {dims_filled(rank, ir_int(ir, 0)), dims_filled(rank, ir_int(ir, 1))};
     for (int d = 0; d < rank; d++)
         map.axis[d] = d;
     return map;
@@ -42,7 +42,7 @@ bool map_is_injective(const Map *map, const Dims *sizes) {
 }
 
 /* Equal maps become one pointer. A dimension of size 1 never steps. */
-static const Map *intern(Program *p, const Map *given, const Dims *sizes) {
+static const Map *intern(Ir *ir, const Map *given, const Dims *sizes) {
     Map map = {given->start, given->step};
     uintptr_t key[1 + 3 * MAX_DIMS] = {(uintptr_t)map.start.rank};
     size_t length = 1;
@@ -50,132 +50,131 @@ static const Map *intern(Program *p, const Map *given, const Dims *sizes) {
         key[length++] = (uintptr_t)map.start.at[d];
     for (int k = 0; k < sizes->rank; k++) {
         if (expr_is(sizes->at[k], 1))
-            map.step.at[k] = ir_int(p, 0);
+            map.step.at[k] = ir_int(ir, 0);
         map.axis[k] = expr_is(map.step.at[k], 0) ? 0 : given->axis[k];
         key[length++] = (uintptr_t)map.step.at[k];
         key[length++] = (uintptr_t)map.axis[k];
     }
-    void **slot = table_slot(p->arena, p->maps, key, length * sizeof *key);
+    void **slot = table_slot(ir->arena, ir->maps, key, length * sizeof *key);
     if (!*slot)
-        *slot = arena_copy(p->arena, &map, sizeof map);
+        *slot = arena_copy(ir->arena, &map, sizeof map);
     return *slot;
 }
 
-Node *ir_view(Program *p, Node *x, Dims sizes, Map map) {
-    const Map *kept = intern(p, &map, &sizes);
+Node *ir_view(Ir *ir, Node *x, Dims sizes, Map map) {
+    const Map *kept = intern(ir, &map, &sizes);
     if (dims_equal(&sizes, &x->sizes)) {
-        Map identity = map_identity(p, sizes.rank);
-        if (kept == intern(p, &identity, &sizes))
+        Map identity = map_identity(ir, sizes.rank);
+        if (kept == intern(ir, &identity, &sizes))
             return x;
     }
-    return ir_add(p, (Node){OP_VIEW, x->dtype, sizes, 1, &x, .with.map = kept});
+    return ir_add(ir, (Node){OP_VIEW, x->dtype, sizes, 1, &x, .with.map = kept});
 }
 
-Node *ir_reshape(Program *p, Node *x, Dims sizes) {
+Node *ir_reshape(Ir *ir, Node *x, Dims sizes) {
     if (dims_equal(&sizes, &x->sizes))
         return x;
-    if (dims_product(p->algebra, &sizes) != ir_numel(p, x))
-        arena_fail(p->arena, ERROR_INVALID, "sizes %s cannot be reshaped to %s",
-                   dims_text(p->arena, &x->sizes), dims_text(p->arena, &sizes));
-    return ir_add(p, (Node){OP_RESHAPE, x->dtype, sizes, 1, &x});
+    if (dims_product(ir->algebra, &sizes) != ir_numel(ir, x))
+        arena_fail(ir->arena, ERROR_INVALID, "sizes %s cannot be reshaped to %s",
+                   dims_text(ir->arena, &x->sizes), dims_text(ir->arena, &sizes));
+    return ir_add(ir, (Node){OP_RESHAPE, x->dtype, sizes, 1, &x});
 }
 
-Node *ir_review(Program *p, const Node *view, Node *x) {
-    return view->op == OP_RESHAPE ? ir_reshape(p, x, view->sizes)
-                                  : ir_view(p, x, view->sizes, *view->with.map);
+Node *ir_review(Ir *ir, const Node *view, Node *x) {
+    return view->op == OP_RESHAPE ? ir_reshape(ir, x, view->sizes)
+                                  : ir_view(ir, x, view->sizes, *view->with.map);
 }
 
-Node *ir_permute(Program *p, Node *x, Order order) {
+Node *ir_permute(Ir *ir, Node *x, Order order) {
     Dims sizes = x->sizes;
-    Map map = map_identity(p, sizes.rank);
+    Map map = map_identity(ir, sizes.rank);
     for (int k = 0; k < sizes.rank; k++)
         sizes.at[k] = x->sizes.at[map.axis[k] = order.at[k]];
-    return ir_view(p, x, sizes, map);
+    return ir_view(ir, x, sizes, map);
 }
 
-Node *ir_transpose(Program *p, Node *x, int a, int b) {
+Node *ir_transpose(Ir *ir, Node *x, int a, int b) {
     Order order = order_row_major();
     order.at[a] = b;
     order.at[b] = a;
-    return ir_permute(p, x, order);
+    return ir_permute(ir, x, order);
 }
 
-Node *ir_expand(Program *p, Node *x, Dims sizes) {
+Node *ir_expand(Ir *ir, Node *x, Dims sizes) {
     if (dims_equal(&sizes, &x->sizes))
         return x;
     int added = sizes.rank - x->sizes.rank;
-    Map map = {dims_filled(x->sizes.rank, ir_int(p, 0)), dims_filled(sizes.rank, ir_int(p, 0))};
+    Map map = {dims_filled(x->sizes.rank, ir_int(ir, 0)), dims_filled(sizes.rank, ir_int(ir, 0))};
     for (int d = 0; d < x->sizes.rank; d++) {
         if (added < 0 || (x->sizes.at[d] != sizes.at[added + d] && !expr_is(x->sizes.at[d], 1)))
-            arena_fail(p->arena, ERROR_INVALID, "sizes %s cannot be expanded to %s",
-                       dims_text(p->arena, &x->sizes), dims_text(p->arena, &sizes));
+            arena_fail(ir->arena, ERROR_INVALID, "sizes %s cannot be expanded to %s",
+                       dims_text(ir->arena, &x->sizes), dims_text(ir->arena, &sizes));
         map.axis[added + d] = d;
-        map.step.at[added + d] = ir_int(p, !expr_is(x->sizes.at[d], 1));
+        map.step.at[added + d] = ir_int(ir, !expr_is(x->sizes.at[d], 1));
     }
-    return ir_view(p, x, sizes, map);
+    return ir_view(ir, x, sizes, map);
 }
 
-Node *ir_slice(Program *p, Node *x, int dim, const Expr *start, const Expr *count,
-               const Expr *step) {
+Node *ir_slice(Ir *ir, Node *x, int dim, const Expr *start, const Expr *count, const Expr *step) {
     Dims sizes = x->sizes;
-    Map map = map_identity(p, sizes.rank);
+    Map map = map_identity(ir, sizes.rank);
     sizes.at[dim] = count;
     map.start.at[dim] = start;
     map.step.at[dim] = step;
-    return ir_view(p, x, sizes, map);
+    return ir_view(ir, x, sizes, map);
 }
 
-Node *ir_flip(Program *p, Node *x, Axes axes) {
+Node *ir_flip(Ir *ir, Node *x, Axes axes) {
     for (int d = 0; d < x->sizes.rank; d++)
         if (axes_have(axes, d) && !expr_is(x->sizes.at[d], 0))
-            x = ir_slice(p, x, d, expr_plus(x->sizes.at[d], -1), x->sizes.at[d], ir_int(p, -1));
+            x = ir_slice(ir, x, d, expr_plus(x->sizes.at[d], -1), x->sizes.at[d], ir_int(ir, -1));
     return x;
 }
 
-Node *ir_squeeze(Program *p, Node *x, Axes axes) {
+Node *ir_squeeze(Ir *ir, Node *x, Axes axes) {
     Dims sizes = dims_select(&x->sizes, ~axes);
-    Map map = {dims_filled(x->sizes.rank, ir_int(p, 0)), dims_filled(sizes.rank, ir_int(p, 1))};
+    Map map = {dims_filled(x->sizes.rank, ir_int(ir, 0)), dims_filled(sizes.rank, ir_int(ir, 1))};
     for (int d = 0, k = 0; d < x->sizes.rank; d++)
         if (!axes_have(axes, d))
             map.axis[k++] = d;
-    return ir_view(p, x, sizes, map);
+    return ir_view(ir, x, sizes, map);
 }
 
-Node *ir_unsqueeze(Program *p, Node *x, int dim) {
+Node *ir_unsqueeze(Ir *ir, Node *x, int dim) {
     Dims sizes = x->sizes;
-    dims_insert(&sizes, dim, ir_int(p, 1));
-    Map map = {dims_filled(x->sizes.rank, ir_int(p, 0)), dims_filled(sizes.rank, ir_int(p, 1))};
+    dims_insert(&sizes, dim, ir_int(ir, 1));
+    Map map = {dims_filled(x->sizes.rank, ir_int(ir, 0)), dims_filled(sizes.rank, ir_int(ir, 1))};
     for (int k = 0; k < sizes.rank; k++)
         map.axis[k] = k - (k > dim);
-    return ir_view(p, x, sizes, map);
+    return ir_view(ir, x, sizes, map);
 }
 
-/* The inverse of an injective map that selects everything. */
-static Map invert(const Program *p, const Map *map, const Dims *sizes) {
-    Map inverse = {dims_filled(sizes->rank, ir_int(p, 0)),
-                   dims_filled(map->start.rank, ir_int(p, 0))};
+Map map_invert(const Ir *ir, const Map *map, const Dims *sizes) {
+    Map inverse = {dims_filled(sizes->rank, ir_int(ir, 0)),
+                   dims_filled(map->start.rank, ir_int(ir, 0))};
     for (int k = 0; k < sizes->rank; k++) {
         if (expr_is(sizes->at[k], 1))
             continue;
         inverse.axis[map->axis[k]] = k;
-        inverse.step.at[map->axis[k]] = ir_int(p, 1);
+        inverse.step.at[map->axis[k]] = ir_int(ir, 1);
     }
     return inverse;
 }
 
-Node *ir_update(Program *p, Node *x, Node *piece, Map map) {
-    if (expr_is(ir_numel(p, piece), 0))
+Node *ir_update(Ir *ir, Node *x, Node *piece, Map map) {
+    if (expr_is(ir_numel(ir, piece), 0))
         return x;
     if (!map_is_injective(&map, &piece->sizes))
-        arena_fail(p->arena, ERROR_UNSUPPORTED, "it writes through a view that may overlap itself");
-    if (ir_numel(p, piece) == ir_numel(p, x))
-        return ir_view(p, piece, x->sizes, invert(p, &map, &piece->sizes));
-    Attributes with = {.map = intern(p, &map, &piece->sizes)};
-    return ir_add(p, (Node){OP_UPDATE, x->dtype, x->sizes, 2, (Node *[]){x, piece}, with});
+        arena_fail(ir->arena, ERROR_UNSUPPORTED,
+                   "it writes through a view that may overlap itself");
+    if (ir_numel(ir, piece) == ir_numel(ir, x))
+        return ir_view(ir, piece, x->sizes, map_invert(ir, &map, &piece->sizes));
+    Attributes with = {.map = intern(ir, &map, &piece->sizes)};
+    return ir_add(ir, (Node){OP_UPDATE, x->dtype, x->sizes, 2, (Node *[]){x, piece}, with});
 }
 
-Node *ir_pad(Program *p, Node *x, Dims sizes, Dims start, Number fill) {
-    Map map = map_identity(p, sizes.rank);
+Node *ir_pad(Ir *ir, Node *x, Dims sizes, Dims start, Number fill) {
+    Map map = map_identity(ir, sizes.rank);
     map.start = start;
-    return ir_update(p, ir_constant(p, x->dtype, sizes, fill), x, map);
+    return ir_update(ir, ir_constant(ir, x->dtype, sizes, fill), x, map);
 }

@@ -1,19 +1,7 @@
 /* The _foreach_ ops, which apply one op to each element of their lists. */
-#include <string.h>
-
 #include "daemon/compiler/lower/rule.h"
 
-const char *foreach_element_op(Arena *arena, const char *op) {
-    static const char prefix[] = "aten._foreach_";
-    if (strncmp(op, prefix, strlen(prefix)) != 0)
-        return NULL;
-    const char *stem = op + strlen(prefix);
-    if (!strcmp(stem, "norm.Scalar"))
-        return "aten.linalg_vector_norm";
-    return arena_format(arena, "aten.%.*s", (int)strcspn(stem, "."), stem);
-}
-
-static size_t count_elements(const Site *s) {
+static size_t count_elements(const CallSite *s) {
     size_t count = 0;
     for (size_t a = 0; a < s->call->n_args; a++) {
         const Arg *arg = s->call->args[a];
@@ -28,8 +16,8 @@ static size_t count_elements(const Site *s) {
     return count;
 }
 
-Calls foreach_calls(const Site *s) {
-    Arena *arena = s->p->arena;
+Calls foreach_calls(const CallSite *s) {
+    Arena *arena = s->ir->arena;
     const Call *whole = s->call;
     Calls calls = {0};
     for (size_t i = 0, count = count_elements(s); i < count; i++) {

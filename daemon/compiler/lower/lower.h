@@ -4,6 +4,4 @@
 
 #include "daemon/compiler/ir/ir.h"
 
-void lower(Program *p);
-/* The names of the ops that have a rule, one on each line. */
-void lower_list_ops(Text *text);
+void lower(Ir *ir);

@@ -24,7 +24,7 @@ static bool only_makes_views(const Call *call) {
 
 /* The op gets a private copy of what it writes, which would hide the write from its other operands.
  * ATen's ops leave such overlap undefined; a custom op may rely on it. */
-static void refuse_hidden_writes(const Site *s, const Values *operands) {
+static void refuse_hidden_writes(const CallSite *s, const Values *operands) {
     for (size_t w = 0; w < s->call->n_writes && !is_aten(s->call); w++) {
         size_t sharers = 0;
         EACH (operand, *operands)
@@ -34,38 +34,40 @@ static void refuse_hidden_writes(const Site *s, const Values *operands) {
     }
 }
 
-static Node *private_copy(Program *p, Value *value) {
+static Node *private_copy(Ir *ir, Value *value) {
     const Layout *layout = &value->layout;
     Dims strides = dims_dense(&layout->sizes, order_of(&layout->sizes, &layout->strides));
-    return ir_copy(p, value_read(p, value), strides, COPY_PRIVATE);
+    Node *x = value_read(ir, value);
+    return ir_copy(ir, ir->open.count ? ir_after(ir, x, &ir->open) : x, strides, COPY_PRIVATE);
 }
 
-static Node *add_step(Site *s, const char *reason) {
-    Program *p = s->p;
-    OpaqueCall *opaque = NEW(p->arena, OpaqueCall);
-    *opaque = (OpaqueCall){s->call->op, reason};
+static Node *add_step(CallSite *s, const char *reason) {
+    Ir *ir = s->ir;
+    OpaqueCall *opaque = NEW(ir->arena, OpaqueCall);
+    *opaque =
+        (OpaqueCall){s->call->op, reason, ir->open.count ? ir->open.at[0]->with.backward : NULL};
     Values values = {0};
     Nodes operands = {0};
     for (size_t a = 0; a < s->call->n_args; a++) {
         for (size_t i = 0; i < s->call->args[a]->n_items; i++) {
             const Item *item = s->call->args[a]->items[i];
             if (item->kind_case == GCD__ITEM__KIND_SIZE)
-                PUSH(p->arena, opaque->scalars, ir_size_of(p, item->size));
+                PUSH(ir->arena, opaque->scalars, ir_size_of(ir, item->size));
             if (item->kind_case != GCD__ITEM__KIND_VALUE)
                 continue;
             Value *value = s->values->at[item->value];
             bool written = is_written(s->call, item->value);
-            Node *operand = written ? private_copy(p, value)
-                                    : ir_pin(p, value_read(p, value), value->layout.strides);
-            PUSH(p->arena, values, value);
-            PUSH(p->arena, operands, operand);
+            Node *operand = written ? private_copy(ir, value)
+                                    : ir_pin(ir, value_read(ir, value), value->layout.strides);
+            PUSH(ir->arena, values, value);
+            PUSH(ir->arena, operands, operand);
             if (written)
-                PUSH(p->arena, s->writes, ((Write){value, operand}));
+                PUSH(ir->arena, s->writes, ((Write){value, operand}));
         }
     }
     refuse_hidden_writes(s, &values);
-    Node *step =
-        ir_add(p, (Node){OP_OPAQUE, .count = (int)operands.count, operands.at, {.opaque = opaque}});
+    Node *step = ir_add(
+        ir, (Node){OP_OPAQUE, .count = (int)operands.count, operands.at, {.opaque = opaque}});
     for (size_t i = 0; i < s->writes.count; i++) {
         Node *copy = s->writes.at[i].node;
         Node after = {OP_MUTATED,
@@ -74,53 +76,53 @@ static Node *add_step(Site *s, const char *reason) {
                       2,
                       (Node *[]){step, copy},
                       .strides = copy->strides};
-        value_write(p, (Write){s->writes.at[i].target, ir_add(p, after)});
+        value_write(ir, (Write){s->writes.at[i].target, ir_add(ir, after)});
     }
     return step;
 }
 
-static noreturn void refuse_gradient(Program *p, const char *reason) {
-    arena_fail(p->arena, ERROR_UNSUPPORTED, "it needs a gradient, and %s", reason);
+static noreturn void refuse_gradient(Ir *ir, const char *reason) {
+    arena_fail(ir->arena, ERROR_UNSUPPORTED, "it needs a gradient, and %s", reason);
 }
 
 static Node *missing_derivative(Pullback *d, int operand) {
     (void)operand;
-    refuse_gradient(d->p, d->node->with.context);
+    refuse_gradient(d->ir, d->node->with.context);
 }
 
 /* The graph is refused only if a gradient reaches the result: argsort leaves sort's values unused.
  */
-static Value *take_result(Site *s, Node *step, int position, Layout layout) {
-    Program *p = s->p;
+static Value *take_result(CallSite *s, Node *step, int position, Layout layout) {
+    Ir *ir = s->ir;
     Nodes operands = {0};
-    PUSH(p->arena, operands,
-         ir_result(p, step, position, layout.dtype, layout.sizes, layout.strides));
+    PUSH(ir->arena, operands,
+         ir_result(ir, step, position, layout.dtype, layout.sizes, layout.strides));
     if (!s->lineage || !dtype_is_float(layout.dtype))
-        return value_fresh(p, operands.at[0], layout, NULL);
+        return value_fresh(ir, operands.at[0], layout, NULL);
     for (int i = 0; i < step->count; i++)
-        PUSH(p->arena, operands, step->operands[i]);
+        PUSH(ir->arena, operands, step->operands[i]);
     Attributes with = {.derivative = missing_derivative, .context = step->with.opaque->reason};
-    return value_fresh(p, ir_derived(p, with, (int)operands.count, operands.at), layout,
+    return value_fresh(ir, ir_derived(ir, with, (int)operands.count, operands.at), layout,
                        s->lineage);
 }
 
-void lower_opaque(Site *s, const char *reason) {
-    Program *p = s->p;
+void lower_opaque(CallSite *s, const char *reason) {
+    Ir *ir = s->ir;
     const Call *call = s->call;
-    if (call->n_types != call->results || !(p->job->options->hosted || only_makes_views(call)))
+    if (call->n_types != call->results || !(ir->session->options->hosted || only_makes_views(call)))
         UNSUPPORTED(s, "%s", reason);
     for (size_t i = 0; s->lineage && i < call->n_writes; i++)
         if (dtype_is_float(s->values->at[call->writes[i]]->layout.dtype))
-            refuse_gradient(p, reason);
+            refuse_gradient(ir, reason);
     Node *step = only_makes_views(call) ? NULL : add_step(s, reason);
     int made = 0;
     for (size_t i = 0; i < call->n_types; i++) {
-        Layout layout = layout_of_type(p, call->types[i]);
+        Layout layout = layout_of_type(ir, call->types[i]);
         Value *value;
         if (!step || call->types[i]->storage_case)
-            value = value_strided(p, s->values->at[call->types[i]->shares], layout);
+            value = value_strided(ir, s->values->at[call->types[i]->shares], layout);
         else
             value = take_result(s, step, made++, layout);
-        PUSH(p->arena, *s->values, s->recorded ? value : value_detached(p, value));
+        PUSH(ir->arena, *s->values, s->recorded ? value : value_detached(ir, value));
     }
 }

@@ -10,15 +10,15 @@ typedef struct {
 } Sharers;
 
 typedef struct {
-    Program *p;
+    Ir *ir;
     const Values *values;
     Values outputs; /* NULL for a scalar */
     Table sharers;
 } Ending;
 
 static Sharers *sharers_of(Ending *e, const Value *value) {
-    void **slot = table_slot(e->p->arena, &e->sharers, &value->storage, sizeof(Storage *));
-    return *slot ? *slot : (*slot = NEW(e->p->arena, Sharers));
+    void **slot = table_slot(e->ir->arena, &e->sharers, &value->storage, sizeof(Storage *));
+    return *slot ? *slot : (*slot = NEW(e->ir->arena, Sharers));
 }
 
 static bool is_stated(const Graph *graph) {
@@ -29,11 +29,11 @@ static bool is_stated(const Graph *graph) {
 }
 
 static void list_outputs(Ending *e) {
-    Program *p = e->p;
-    const Graph *graph = p->job->graph;
+    Ir *ir = e->ir;
+    const Graph *graph = ir->session->graph;
     /* Without eager's layouts there is no saying how results alias, and without a host nobody to
      * differentiate a view. Then each output is its own. */
-    bool trains_alone = p->gradients.count && !p->job->options->hosted;
+    bool trains_alone = ir->gradients.count && !ir->session->options->hosted;
     bool aliases = is_stated(graph) && !trains_alone;
     for (size_t i = 0; i < graph->n_outputs; i++) {
         const Item *item = graph->outputs[i];
@@ -42,22 +42,22 @@ static void list_outputs(Ending *e) {
             Layout layout = value->layout;
             if (!dims_are_dense(&layout.sizes, &layout.strides))
                 layout.strides = dims_dense(&layout.sizes, order_row_major());
-            layout.offset = ir_int(p, 0);
-            value = value_fresh(p, value_read(p, value), layout, value->history->lineage);
+            layout.offset = ir_int(ir, 0);
+            value = value_fresh(ir, value_read(ir, value), layout, value->history->lineage);
         }
-        PUSH(p->arena, e->outputs, value);
+        PUSH(ir->arena, e->outputs, value);
     }
 }
 
-static noreturn void refuse_two_histories(Program *p, const Value *value) {
-    p->call = value->storage->contents->call;
-    arena_fail(p->arena, ERROR_UNSUPPORTED,
+static noreturn void refuse_two_histories(Ir *ir, const Value *value) {
+    ir->call = value->storage->contents->call;
+    arena_fail(ir->arena, ERROR_UNSUPPORTED,
                "an output shares memory with another tensor, and not its gradient");
 }
 
 /* The caller differentiates a view by way of its owner, which must then hold the whole storage. */
 static void choose_owners(Ending *e) {
-    Program *p = e->p;
+    Ir *ir = e->ir;
     size_t named = e->outputs.count;
     for (size_t i = 0; i < named; i++) {
         Value *value = e->outputs.at[i];
@@ -69,7 +69,7 @@ static void choose_owners(Ending *e) {
         sharers->varied |= owner && owner != value;
         if (owner && owner->history != value->history && owner->history->lineage &&
             value->history->lineage)
-            refuse_two_histories(p, value);
+            refuse_two_histories(ir, value);
         if (!owner ||
             (value->history->lineage && (!owner->history->lineage || owner->node != owner->root))) {
             sharers->position = owner == value ? sharers->position : (int)i;
@@ -81,20 +81,20 @@ static void choose_owners(Ending *e) {
         Sharers *sharers = value && !value->storage->input ? sharers_of(e, value) : NULL;
         if (sharers && sharers->owner == value && sharers->varied && value->history->lineage &&
             value->node != value->root) {
-            sharers->owner = value_whole(p, value);
+            sharers->owner = value_whole(ir, value);
             sharers->position = (int)e->outputs.count;
-            PUSH(p->arena, e->outputs, sharers->owner);
+            PUSH(ir->arena, e->outputs, sharers->owner);
         }
     }
 }
 
-static Node *materialize(Program *p, Node *node, Dims strides) {
-    p->call = node->call;
-    return ir_copy(p, node, strides, COPY_OUTPUT);
+static Node *materialize(Ir *ir, Node *node, Dims strides) {
+    ir->call = node->call;
+    return ir_copy(ir, node, strides, COPY_OUTPUT);
 }
 
 static Export export_tensor(Ending *e, Value *value, int position) {
-    Program *p = e->p;
+    Ir *ir = e->ir;
     const Storage *storage = value->storage;
     const Layout *layout = &value->layout;
     Export export = {.dtype = layout->dtype,
@@ -106,7 +106,7 @@ static Export export_tensor(Ending *e, Value *value, int position) {
         export.base = storage->input->with.position;
         const Value *input = e->values->at[export.base];
         if (export.requires_grad && value->history != input->history)
-            refuse_two_histories(p, value);
+            refuse_two_histories(ir, value);
         export.kind = value == input ? GCD__OUTPUT__KIND__INPUT : GCD__OUTPUT__KIND__VIEW_OF_INPUT;
         return export;
     }
@@ -118,105 +118,105 @@ static Export export_tensor(Ending *e, Value *value, int position) {
     }
     if (sharers->count == 1 && dims_are_dense(&layout->sizes, &layout->strides)) {
         /* Nobody can see the rest of the storage. */
-        export.node = materialize(p, value_read(p, value), layout->strides);
-        export.offset = ir_int(p, 0);
+        export.node = materialize(ir, value_read(ir, value), layout->strides);
+        export.offset = ir_int(ir, 0);
     } else {
-        export.node = materialize(p, storage->contents, storage->strides);
+        export.node = materialize(ir, storage->contents, storage->strides);
     }
-    export.primal = export.requires_grad ? value_read(p, value) : NULL;
+    export.primal = export.requires_grad ? value_read(ir, value) : NULL;
     return export;
 }
 
-static Export export_scalar(Program *p, const Item *item) {
+static Export export_scalar(Ir *ir, const Item *item) {
     return (Export){GCD__OUTPUT__KIND__SCALAR, .scalar = item->kind_case == GCD__ITEM__KIND_SIZE
-                                                             ? ir_size_of(p, item->size)
-                                                             : ir_int(p, item->integer)};
+                                                             ? ir_size_of(ir, item->size)
+                                                             : ir_int(ir, item->integer)};
 }
 
 static void add_exports(Ending *e) {
-    Program *p = e->p;
+    Ir *ir = e->ir;
     EACH (value, e->outputs) {
         Export export = value ? export_tensor(e, value, (int)value_at)
-                              : export_scalar(p, p->job->graph->outputs[value_at]);
-        PUSH(p->arena, p->outputs, arena_copy(p->arena, &export, sizeof export));
+                              : export_scalar(ir, ir->session->graph->outputs[value_at]);
+        PUSH(ir->arena, ir->outputs, arena_copy(ir->arena, &export, sizeof export));
     }
-    EACH (export, p->outputs)
+    EACH (export, ir->outputs)
         if (export->kind == GCD__OUTPUT__KIND__VIEW_OF_OUTPUT)
-            export->node = p->outputs.at[export->base]->node;
+            export->node = ir->outputs.at[export->base]->node;
 }
 
 /* A write that the host's autograd must know of is left to the host. */
 static void add_mutation(Ending *e, Value *input) {
-    Program *p = e->p;
+    Ir *ir = e->ir;
     const Node *old = input->storage->input;
-    Export *export = NEW(p->arena, Export);
+    Export *export = NEW(ir->arena, Export);
     *export = (Export){.base = old->with.position,
                        .node = input->storage->contents,
                        old->dtype,
                        old->sizes,
                        dims_dense(&old->sizes, ir_order(old)),
-                       ir_int(p, 0)};
-    if (input->history->lineage == input->history->first || !p->job->options->hosted) {
-        PUSH(p->arena, p->mutations, export);
+                       ir_int(ir, 0)};
+    if (input->history->lineage == input->history->first || !ir->session->options->hosted) {
+        PUSH(ir->arena, ir->mutations, export);
         return;
     }
-    export->node = materialize(p, export->node, export->strides);
-    export->primal = value_read(p, input);
+    export->node = materialize(ir, export->node, export->strides);
+    export->primal = value_read(ir, input);
     export->requires_grad = export->replaces_base = true;
-    PUSH(p->arena, p->outputs, export);
-    PUSH(p->arena, e->outputs, input);
+    PUSH(ir->arena, ir->outputs, export);
+    PUSH(ir->arena, e->outputs, input);
 }
 
 /* Returns the lineages of the outputs that get a gradient. */
 static Lineage choose_incoming(Ending *e) {
-    Program *p = e->p;
-    const Options *options = p->job->options;
+    Ir *ir = e->ir;
+    const Options *options = ir->session->options;
     Values differentiable = {0};
     bool has_loss = false;
     EACH (value, e->outputs) {
-        const Export *export = p->outputs.at[value_at];
+        const Export *export = ir->outputs.at[value_at];
         if (export->primal)
-            PUSH(p->arena, differentiable, value);
+            PUSH(ir->arena, differentiable, value);
         has_loss |= export->primal && !export->sizes.rank;
     }
-    p->incoming = NEW_ARRAY(p->arena, bool, differentiable.count);
+    ir->incoming = NEW_ARRAY(ir->arena, bool, differentiable.count);
     for (size_t i = 0; i < options->n_incoming; i++) {
         if (options->incoming[i] >= differentiable.count)
-            arena_fail(p->arena, ERROR_INVALID, "there is no differentiable output %u",
+            arena_fail(ir->arena, ERROR_INVALID, "there is no differentiable output %u",
                        options->incoming[i]);
-        p->incoming[options->incoming[i]] = true;
+        ir->incoming[options->incoming[i]] = true;
     }
     Lineage ends = {0};
     EACH (value, differentiable) {
-        p->incoming[value_at] |= !options->n_incoming && !(has_loss && value->layout.sizes.rank);
-        if (p->incoming[value_at])
-            PUSH(p->arena, ends.parents, value->history->lineage);
+        ir->incoming[value_at] |= !options->n_incoming && !(has_loss && value->layout.sizes.rank);
+        if (ir->incoming[value_at])
+            PUSH(ir->arena, ends.parents, value->history->lineage);
     }
     return ends;
 }
 
 static void choose_gradients(Ending *e) {
-    Program *p = e->p;
+    Ir *ir = e->ir;
     Lineage found = choose_incoming(e);
     EACH (lineage, found.parents) {
         if (!lineage->reached)
             EACH (parent, lineage->parents)
-                PUSH(p->arena, found.parents, parent);
+                PUSH(ir->arena, found.parents, parent);
         lineage->reached = true;
     }
-    EACH (gradient, p->gradients)
+    EACH (gradient, ir->gradients)
         if (!e->values->at[gradient->base]->history->first->reached)
             gradient->kind = GCD__OUTPUT__KIND__NONE;
 }
 
-void lower_outputs(Program *p, const Values *values) {
-    Ending e = {p, values};
-    p->origin = "copy";
-    p->region = 0;
+void lower_outputs(Ir *ir, const Values *values) {
+    Ending e = {ir, values};
+    ir->origin = "copy";
+    ir->region = 0;
     list_outputs(&e);
     choose_owners(&e);
     add_exports(&e);
-    for (size_t i = 0; i < p->inputs.count; i++) {
+    for (size_t i = 0; i < ir->inputs.count; i++) {
         Value *input = values->at[i];
         if (input && (input->storage->contents != input->storage->input ||
                       input->history->lineage != input->history->first))

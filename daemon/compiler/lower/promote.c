@@ -8,12 +8,12 @@ DType dtype_promote(DType a, DType b) {
     return low == U8 && high == I8 ? I16 : low == F16 && high == BF16 ? F32 : high;
 }
 
-DType site_float(const Site *s, DType dtype) {
-    DType otherwise = (DType)s->p->job->graph->default_float;
+DType site_float(const CallSite *s, DType dtype) {
+    DType otherwise = (DType)s->ir->session->graph->default_float;
     return dtype_is_float(dtype) ? dtype : otherwise ? otherwise : F32;
 }
 
-static const Item *number_at(const Site *s, int position) {
+static const Item *number_at(const CallSite *s, int position) {
     const Arg *arg = arg_is_none(s, position) ? NULL : s->call->args[position];
     if (!arg || arg->is_list || arg->items[0]->kind_case == GCD__ITEM__KIND_WORD ||
         arg->items[0]->kind_case == GCD__ITEM__KIND_DTYPE)
@@ -27,7 +27,7 @@ static DType outrank(DType strong, DType weak) {
     return counts ? dtype_promote(strong, weak) : strong;
 }
 
-DType site_promote(const Site *s, int first, int last) {
+DType site_promote(const CallSite *s, int first, int last) {
     DType tensors = NO_DTYPE, points = NO_DTYPE, numbers = NO_DTYPE;
     for (int i = first; i <= last; i++) {
         if (arg_is_tensor(s, i)) {
@@ -45,17 +45,17 @@ DType site_promote(const Site *s, int first, int last) {
     return outrank(tensors, outrank(points, numbers));
 }
 
-Node *arg_as(const Site *s, int position, DType dtype) {
+Node *arg_as(const CallSite *s, int position, DType dtype) {
     if (arg_is_tensor(s, position))
         return cast(s, arg_tensor(s, position), dtype);
     const Item *item = number_at(s, position);
     if (item->kind_case == GCD__ITEM__KIND_SIZE)
-        return cast(s, ir_size(s->p, arg_size(s, position, NULL)), dtype);
+        return cast(s, ir_size(s->ir, arg_size(s, position, NULL)), dtype);
     if (item->kind_case == GCD__ITEM__KIND_REAL_BITS) {
         if (dtype_info(dtype)->kind == KIND_INTEGER)
             UNSUPPORTED(s, "argument %d may not fit in %s", position, dtype_info(dtype)->name);
         return cast(
-            s, ir_add(s->p, (Node){OP_SIZE, F64, .with.size = ir_size_of(s->p, item->real_bits)}),
+            s, ir_add(s->ir, (Node){OP_SIZE, F64, .with.size = ir_size_of(s->ir, item->real_bits)}),
             dtype);
     }
 
@@ -69,18 +69,18 @@ Node *arg_as(const Site *s, int position, DType dtype) {
         UNSUPPORTED(s, "argument %d does not fit in %s", position, info->name);
     Number number = is_integer && info->kind == KIND_INTEGER ? (Number){.integer = item->integer}
                                                              : number_of(dtype, real);
-    return ir_constant(s->p, dtype, (Dims){0}, number);
+    return ir_constant(s->ir, dtype, (Dims){0}, number);
 }
 
-Node *arg_operand(const Site *s, int position, DType dtype) {
+Node *arg_operand(const CallSite *s, int position, DType dtype) {
     return widen(s, arg_as(s, position, arg_is_tensor(s, position) ? dtype : dtype_widened(dtype)));
 }
 
-Node *arg_number(const Site *s, int position, const Node *other, double otherwise) {
+Node *arg_number(const CallSite *s, int position, const Node *other, double otherwise) {
     return arg_is_none(s, position) ? like(s, other, otherwise) : arg_as(s, position, other->dtype);
 }
 
-Node *arg_float(const Site *s, int position) {
+Node *arg_float(const CallSite *s, int position) {
     Node *x = arg_tensor(s, position);
     if (!dtype_is_float(x->dtype))
         INVALID(s, "argument %d must be a float tensor, not %s", position,

@@ -1,120 +1,163 @@
 #include "daemon/compiler/lower/value.h"
 
-static Dims dims_of(const Program *p, const int64_t *sizes, size_t count) {
+static Dims dims_of(const Ir *ir, const int64_t *sizes, size_t count) {
     Dims dims = {0};
     for (size_t d = 0; d < count; d++) {
-        dims_push(&dims, ir_size_of(p, sizes[d]));
+        dims_push(&dims, ir_size_of(ir, sizes[d]));
         if (dims.at[d]->max < 0)
-            arena_fail(p->arena, ERROR_INVALID, "a size or a stride is negative");
+            arena_fail(ir->arena, ERROR_INVALID, "a size or a stride is negative");
     }
     return dims;
 }
 
-Layout layout_of_type(const Program *p, const Type *type) {
-    Dims sizes = dims_of(p, type->sizes, type->n_sizes);
-    Dims strides = type->n_strides ? dims_of(p, type->strides, type->n_strides)
+Layout layout_of_type(const Ir *ir, const Type *type) {
+    Dims sizes = dims_of(ir, type->sizes, type->n_sizes);
+    Dims strides = type->n_strides ? dims_of(ir, type->strides, type->n_strides)
                                    : dims_dense(&sizes, order_row_major());
-    return (Layout){(DType)type->dtype, sizes, strides, ir_size_of(p, type->offset)};
+    return (Layout){(DType)type->dtype, sizes, strides, ir_size_of(ir, type->offset)};
 }
 
-Layout layout_row_major(const Program *p, const Node *node) {
+Layout layout_row_major(const Ir *ir, const Node *node) {
     return (Layout){node->dtype, node->sizes, dims_dense(&node->sizes, order_row_major()),
-                    ir_int(p, 0)};
+                    ir_int(ir, 0)};
 }
 
-static Node *contents_of(Program *p, const Value *value) {
+static Node *contents_of(Ir *ir, const Value *value) {
     History *history = value->history;
     Node *latest = value->storage->contents;
     if (history->as_of == latest)
         return history->contents;
     history->as_of = latest;
-    if (p->gradients.count && dtype_is_float(latest->dtype))
-        latest = ir_detach(p, latest);
+    if (ir->gradients.count && dtype_is_float(latest->dtype))
+        latest = ir_detach(ir, latest);
     if (history->lineage)
-        latest = ir_slope(p, latest, history->contents, NULL, NULL);
+        latest = ir_slope(ir, latest, history->contents, NULL, NULL);
     return history->contents = latest;
 }
 
-static Value *make(Program *p, const Value *of, Node *node, Layout layout) {
-    Value value = {of->storage, of->history, node, contents_of(p, of), layout};
-    return arena_copy(p->arena, &value, sizeof value);
+static Value *make(Ir *ir, const Value *of, Node *node, Layout layout) {
+    Value value = {of->storage, of->history, node, contents_of(ir, of), layout};
+    return arena_copy(ir->arena, &value, sizeof value);
 }
 
-Value *value_fresh(Program *p, Node *node, Layout layout, Lineage *lineage) {
-    Value value = {NEW(p->arena, Storage), NEW(p->arena, History)};
+Value *value_fresh(Ir *ir, Node *node, Layout layout, Lineage *lineage) {
+    Value value = {NEW(ir->arena, Storage), NEW(ir->arena, History)};
     lineage = dtype_is_float(node->dtype) ? lineage : NULL;
-    *value.storage = (Storage){node, layout.strides};
+    *value.storage = (Storage){node, layout.strides, ir->call};
     *value.history = (History){node, node, lineage, lineage};
-    return make(p, &value, node, layout);
+    return make(ir, &value, node, layout);
 }
 
-Value *value_whole(Program *p, Value *of) {
-    Node *all = contents_of(p, of);
-    return make(p, of, all, (Layout){all->dtype, all->sizes, of->storage->strides, ir_int(p, 0)});
+Value *value_whole(Ir *ir, Value *of) {
+    Node *all = contents_of(ir, of);
+    return make(ir, of, all, (Layout){all->dtype, all->sizes, of->storage->strides, ir_int(ir, 0)});
 }
 
-Value *value_detached(Program *p, const Value *of) {
-    Value *value = arena_copy(p->arena, of, sizeof *of);
-    value->history = NEW(p->arena, History);
+Value *value_detached(Ir *ir, const Value *of) {
+    Value *value = arena_copy(ir->arena, of, sizeof *of);
+    value->history = NEW(ir->arena, History);
     return value;
 }
 
-Value *value_view(Program *p, Value *of, Node *node, Layout layout) {
-    const Node *source = value_read(p, of);
+Value *value_view(Ir *ir, Value *of, Node *node, Layout layout) {
+    const Node *source = value_read(ir, of);
     for (const Node *link = node; link != source; link = link->operands[0])
         if (ir_class(link) != CLASS_VIEW)
             return NULL;
-    return make(p, of, node, layout);
+    return make(ir, of, node, layout);
 }
 
-Value *value_strided(Program *p, Value *of, Layout layout) {
+Value *value_strided(Ir *ir, Value *of, Layout layout) {
     const Layout *old = &of->layout;
     Storage *storage = of->storage;
-    Node *all = contents_of(p, of);
+    Node *all = contents_of(ir, of);
     if (layout.dtype != all->dtype)
-        arena_fail(p->arena, ERROR_UNSUPPORTED, "it views a storage as another dtype");
+        arena_fail(ir->arena, ERROR_UNSUPPORTED, "it views a storage as another dtype");
     if (dims_equal(&layout.sizes, &old->sizes) && layout.offset == old->offset &&
         dims_same_layout(&layout.sizes, &layout.strides, &old->strides))
-        return make(p, of, value_read(p, of), layout);
+        return make(ir, of, value_read(ir, of), layout);
 
-    const Expr *count = ir_numel(p, all);
+    const Expr *count = ir_numel(ir, all);
+    if (expr_is(count, 0) && expr_is(dims_product(ir->algebra, &layout.sizes), 0))
+        return make(ir, of, ir_reshape(ir, all, layout.sizes), layout);
     const Expr *end =
-        expr_add(layout.offset, dims_span(p->algebra, &layout.sizes, &layout.strides));
-    if (!dims_are_dense(&all->sizes, &storage->strides) || layout.offset->min < 0 ||
-        !expr_proves_le(end, count))
-        arena_fail(p->arena, ERROR_UNSUPPORTED, "it views memory that may lie outside its tensor");
+        expr_add(layout.offset, dims_span(ir->algebra, &layout.sizes, &layout.strides));
+    /* PyTorch's guards say more of symbolic sizes than their ranges do. */
+    bool is_vouched = ir->session->options->hosted && (end->uses || count->uses) &&
+                      layout.offset->max >= 0 && !expr_proves_lt(count, end);
+    if (!dims_are_dense(&all->sizes, &storage->strides) ||
+        !(is_vouched || (layout.offset->min >= 0 && expr_proves_le(end, count))))
+        arena_fail(ir->arena, ERROR_UNSUPPORTED, "it views memory that may lie outside its tensor");
     Node *flat =
-        ir_reshape(p, ir_permute(p, all, order_of(&all->sizes, &storage->strides)), DIMS(count));
+        ir_reshape(ir, ir_permute(ir, all, order_of(&all->sizes, &storage->strides)), DIMS(count));
     Map map = {DIMS(layout.offset), layout.strides};
-    return make(p, of, ir_view(p, flat, layout.sizes, map), layout);
+    return make(ir, of, ir_view(ir, flat, layout.sizes, map), layout);
 }
 
-Node *value_read(Program *p, Value *value) {
-    Node *root = contents_of(p, value), *node = root;
-    if (value->root == root)
-        return value->node;
+/* The value's chain of views, of another node. */
+static Node *replay(Ir *ir, const Value *value, Node *node) {
     Nodes chain = {0};
     for (Node *link = value->node; link != value->root; link = link->operands[0])
-        PUSH(p->arena, chain, link);
+        PUSH(ir->arena, chain, link);
     for (size_t i = chain.count; i-- > 0;)
-        node = ir_review(p, chain.at[i], node);
-    value->root = root;
-    return value->node = node;
+        node = ir_review(ir, chain.at[i], node);
+    return node;
 }
 
-void value_write(Program *p, Write write) {
+Node *value_read(Ir *ir, Value *value) {
+    Node *root = contents_of(ir, value);
+    if (value->root != root)
+        value->node = replay(ir, value, root);
+    value->root = root;
+    return value->node;
+}
+
+static bool is_invertible(const Value *value) {
+    for (const Node *link = value->node; link != value->root; link = link->operands[0])
+        if (link->op == OP_VIEW && !map_is_injective(link->with.map, &link->sizes))
+            return false;
+    return true;
+}
+
+/* The storage's new contents, by undoing each view in turn. */
+static Node *write_by_inverse(Ir *ir, const Value *value, Node *node) {
+    for (Node *link = value->node; link != value->root; link = link->operands[0]) {
+        Node *source = link->operands[0];
+        node = link->op == OP_RESHAPE ? ir_reshape(ir, node, source->sizes)
+                                      : ir_update(ir, source, node, *link->with.map);
+    }
+    return node;
+}
+
+static bool is_broadcast(const Node *node, int dim) {
+    return expr_is(node->location.strides.at[dim], 0) && node->sizes.at[dim]->max > 1;
+}
+
+/* Likewise through windows or broadcasts: the same views of the positions say where to write. */
+static Node *write_by_position(Ir *ir, const Value *value, Node *node) {
+    bool is_uniform = node->location.base && ir_class(node->location.base) == CLASS_SOURCE;
+    for (int d = 0; d < node->sizes.rank && !is_uniform; d++)
+        if (is_broadcast(value->node, d) && !is_broadcast(node, d))
+            arena_fail(ir->arena, ERROR_UNSUPPORTED,
+                       "it writes through a view that overlaps itself");
+    Dims sizes = value->root->sizes, flat = DIMS(ir_numel(ir, value->root));
+    Node *positions = replay(ir, value, ir_reshape(ir, ir_iota(ir, flat, 0), sizes));
+    node = ir_scatter(ir, OP_COPY, ir_reshape(ir, value->root, flat), node, &positions);
+    return ir_reshape(ir, node, sizes);
+}
+
+void value_write(Ir *ir, Write write) {
     Value *value = write.target;
     Storage *storage = value->storage;
-    Node *node = write.node;
+    if (ir->open.count && (storage->input || storage->call < ir->open.at[0]->with.backward->call))
+        arena_fail(ir->arena, ERROR_UNSUPPORTED, "a backward writes to a tensor of forward");
     for (int d = 0; d < storage->strides.rank; d++)
         if (expr_is(storage->strides.at[d], 0) && storage->contents->sizes.at[d]->max > 1 &&
-            !expr_is(ir_numel(p, storage->contents), 0))
-            arena_fail(p->arena, ERROR_UNSUPPORTED, "it writes to a tensor that overlaps itself");
-    for (Node *link = value_read(p, value); link != value->root; link = link->operands[0]) {
-        Node *source = link->operands[0];
-        node = link->op == OP_RESHAPE ? ir_reshape(p, node, source->sizes)
-                                      : ir_update(p, source, node, *link->with.map);
-    }
+            !expr_is(ir_numel(ir, storage->contents), 0))
+            arena_fail(ir->arena, ERROR_UNSUPPORTED, "it writes to a tensor that overlaps itself");
+    value_read(ir, value);
+    Node *node = is_invertible(value) ? write_by_inverse(ir, value, write.node)
+                                      : write_by_position(ir, value, write.node);
     storage->contents = node;
     if (write.recorded) {
         value->history->contents = value->history->as_of = node;

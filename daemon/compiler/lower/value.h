@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     Node *contents;
     Dims strides; /* eager's, of the contents */
+    int call;     /* that made it */
     Node *input;  /* the graph's input that it is, if any */
 } Storage;
 
@@ -50,19 +51,19 @@ typedef struct {
     Lineage *lineage; /* of the call, whose arguments include the target */
 } Write;
 
-Layout layout_of_type(const Program *p, const Type *type);
-Layout layout_row_major(const Program *p, const Node *node);
+Layout layout_of_type(const Ir *ir, const Type *type);
+Layout layout_row_major(const Ir *ir, const Node *node);
 
-Value *value_fresh(Program *p, Node *node, Layout layout, Lineage *lineage);
+Value *value_fresh(Ir *ir, Node *node, Layout layout, Lineage *lineage);
 /* NULL unless `node` is a chain of views of the other value's node. */
-Value *value_view(Program *p, Value *of, Node *node, Layout layout);
+Value *value_view(Ir *ir, Value *of, Node *node, Layout layout);
 /* The view that eager's strides and offset describe. */
-Value *value_strided(Program *p, Value *of, Layout layout);
+Value *value_strided(Ir *ir, Value *of, Layout layout);
 /* All of the value's storage. */
-Value *value_whole(Program *p, Value *of);
-Value *value_detached(Program *p, const Value *of);
-Node *value_read(Program *p, Value *value);
-void value_write(Program *p, Write write);
+Value *value_whole(Ir *ir, Value *of);
+Value *value_detached(Ir *ir, const Value *of);
+Node *value_read(Ir *ir, Value *value);
+void value_write(Ir *ir, Write write);
 
-/* Gives the program its outputs and mutations, and says which gradients there will be. */
-void lower_outputs(Program *p, const Values *values);
+/* Gives the IR its outputs and mutations, and says which gradients there will be. */
+void lower_outputs(Ir *ir, const Values *values);

@@ -1,12 +1,12 @@
 #include "daemon/compiler/lower/window.h"
 
-Amounts arg_amounts(Site *s, int position, int rank, Amounts otherwise, int64_t least) {
+Amounts arg_amounts(CallSite *s, int position, int rank, Amounts otherwise, int64_t least) {
     Dims given = arg_is_none(s, position) ? (Dims){0} : arg_sizes(s, position);
     if (given.rank > 1 && given.rank != rank)
         INVALID(s, "argument %d must have 1 or %d integers", position, rank);
     for (int d = 0; d < rank; d++) {
         const Expr *amount =
-            given.rank ? given.at[given.rank > 1 ? d : 0] : ir_int(s->p, otherwise.at[d]);
+            given.rank ? given.at[given.rank > 1 ? d : 0] : ir_int(s->ir, otherwise.at[d]);
         if (!expr_is_constant(amount) || amount->min < least || amount->min > MAX_AMOUNT)
             INVALID(s, "argument %d must have constants from %d to 2^30", position, (int)least);
         otherwise.at[d] = amount->min;
@@ -14,8 +14,8 @@ Amounts arg_amounts(Site *s, int position, int rank, Amounts otherwise, int64_t 
     return otherwise;
 }
 
-static const Expr *window_count(Site *s, const Window *w, int d, const Expr *size) {
-    const Expr *stride = ir_int(s->p, w->stride.at[d]);
+static const Expr *window_count(CallSite *s, const Window *w, int d, const Expr *size) {
+    const Expr *stride = ir_int(s->ir, w->stride.at[d]);
     const Expr *slack = expr_plus(size, 2 * w->padding.at[d] - window_reach(w, d));
     const Expr *count = expr_plus((w->round_up ? expr_ceil_div : expr_div)(slack, stride), 1);
     if (w->round_up) /* the last window must start inside the input or its left padding */
@@ -25,22 +25,28 @@ static const Expr *window_count(Site *s, const Window *w, int d, const Expr *siz
     return count;
 }
 
-Node *windows(Site *s, Node *x, const Window *w, Number fill) {
-    Program *p = s->p;
+/* The padded tensor may be stored, so it is widened only afterwards. Every fill is exact. */
+static Node *pad(Ir *ir, Node *x, Dims sizes, Dims start, Number fill) {
+    bool is_widened = x->op == OP_CAST && x->dtype == dtype_widened(x->operands[0]->dtype);
+    return ir_cast(ir, ir_pad(ir, is_widened ? x->operands[0] : x, sizes, start, fill), x->dtype);
+}
+
+Node *windows(CallSite *s, Node *x, const Window *w, Number fill) {
+    Ir *ir = s->ir;
     int rank = x->sizes.rank, first = rank - w->rank;
-    Dims padded = x->sizes, start = dims_filled(rank, ir_int(p, 0)), sizes = x->sizes;
-    Map map = map_identity(p, rank);
+    Dims padded = x->sizes, start = dims_filled(rank, ir_int(ir, 0)), sizes = x->sizes;
+    Map map = map_identity(ir, rank);
     for (int d = 0; d < w->rank; d++) {
         int dim = first + d;
         sizes.at[dim] = window_count(s, w, d, x->sizes.at[dim]);
-        start.at[dim] = ir_int(p, w->padding.at[d]);
+        start.at[dim] = ir_int(ir, w->padding.at[d]);
         padded.at[dim] = expr_plus(padded.at[dim], 2 * w->padding.at[d]);
         if (w->round_up)
             padded.at[dim] = expr_plus(padded.at[dim], w->stride.at[d] - 1);
-        map.step.at[dim] = ir_int(p, w->stride.at[d]);
-        dims_push(&sizes, ir_int(p, w->kernel.at[d]));
-        dims_push(&map.step, ir_int(p, w->dilation.at[d]));
+        map.step.at[dim] = ir_int(ir, w->stride.at[d]);
+        dims_push(&sizes, ir_int(ir, w->kernel.at[d]));
+        dims_push(&map.step, ir_int(ir, w->dilation.at[d]));
         map.axis[rank + d] = dim;
     }
-    return ir_view(p, ir_pad(p, x, padded, start, fill), sizes, map);
+    return ir_view(ir, pad(ir, x, padded, start, fill), sizes, map);
 }

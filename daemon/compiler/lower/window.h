@@ -25,6 +25,6 @@ static inline int64_t window_reach(const Window *w, int d) {
 }
 
 /* One amount may stand for all, and none for `otherwise`. */
-Amounts arg_amounts(Site *s, int position, int rank, Amounts otherwise, int64_t least);
+Amounts arg_amounts(CallSite *s, int position, int rank, Amounts otherwise, int64_t least);
 /* [..., positions..., kernel...] of x, with `fill` outside it. */
-Node *windows(Site *s, Node *x, const Window *w, Number fill);
+Node *windows(CallSite *s, Node *x, const Window *w, Number fill);

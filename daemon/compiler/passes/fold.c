@@ -54,7 +54,7 @@ static bool compute_integer(Op op, int64_t a, int64_t b, uint64_t *result) {
     }
 }
 
-static Node *fold_constants(Program *p, const Node *node) {
+static Node *fold_constants(Ir *ir, const Node *node) {
     for (int i = 0; i < node->count; i++)
         if (node->operands[i]->op != OP_CONSTANT)
             return NULL;
@@ -73,7 +73,7 @@ static Node *fold_constants(Program *p, const Node *node) {
     } else {
         return NULL;
     }
-    return ir_constant(p, node->dtype, node->sizes, result);
+    return ir_constant(ir, node->dtype, node->sizes, result);
 }
 
 /* Whether `x op operand` is x. */
@@ -115,12 +115,12 @@ static bool is_always_true(const Node *node) {
            a->with.constant.integer < (node->op == OP_LE);
 }
 
-static Node *fold_pointwise(Program *p, const Node *node) {
+static Node *fold_pointwise(Ir *ir, const Node *node) {
     Node *a = node->operands[0], *b = node->operands[node->count - 1];
     if (node->op == OP_WHERE && a->op == OP_CONSTANT)
         return node->operands[a->with.constant.integer ? 1 : 2];
     if (is_always_true(node))
-        return ir_like(p, node, 1);
+        return ir_like(ir, node, 1);
     if (node->op == OP_CAST && a->op == OP_CAST && a->operands[0]->dtype == node->dtype &&
         holds(a->dtype, node->dtype))
         return a->operands[0];
@@ -128,43 +128,44 @@ static Node *fold_pointwise(Program *p, const Node *node) {
         return a;
     if (node->count == 2 && node->op != OP_SUB && node->op != OP_DIV && is_neutral(node->op, a))
         return b;
-    return fold_constants(p, node);
+    return fold_constants(ir, node);
 }
 
-static Node *fold_view(Program *p, const Node *node) {
+static Node *fold_view(Ir *ir, const Node *node) {
     Node *source = node->operands[0];
     if (source->op == OP_CONSTANT)
-        return ir_constant(p, node->dtype, node->sizes, source->with.constant);
+        return ir_constant(ir, node->dtype, node->sizes, source->with.constant);
     if (source->op != node->op)
         return NULL;
     if (node->op == OP_RESHAPE)
-        return ir_reshape(p, source->operands[0], node->sizes);
-    return ir_view(p, source->operands[0], node->sizes,
+        return ir_reshape(ir, source->operands[0], node->sizes);
+    return ir_view(ir, source->operands[0], node->sizes,
                    map_compose(node->with.map, source->with.map));
 }
 
-static Node *simplify(Program *p, const Node *node) {
+static Node *simplify(Ir *ir, const Node *node) {
     OpClass class = ir_class(node);
-    if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE || !node->dtype)
+    if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE || !node->dtype ||
+        node->op == OP_AFTER)
         return NULL;
-    if (expr_is(ir_numel(p, node), 0))
-        return ir_like(p, node, 0);
-    if (node->op == OP_REDUCE && expr_is(ir_numel(p, node->operands[0]), 0))
-        return ir_constant(p, node->dtype, node->sizes,
+    if (expr_is(ir_numel(ir, node), 0))
+        return ir_like(ir, node, 0);
+    if (node->op == OP_REDUCE && expr_is(ir_numel(ir, node->operands[0]), 0))
+        return ir_constant(ir, node->dtype, node->sizes,
                            op_identity(node->with.combiner, node->dtype));
-    return class == CLASS_POINTWISE ? fold_pointwise(p, node)
-           : class == CLASS_VIEW    ? fold_view(p, node)
+    return class == CLASS_POINTWISE ? fold_pointwise(ir, node)
+           : class == CLASS_VIEW    ? fold_view(ir, node)
                                     : NULL;
 }
 
-static Node *fold_node(Program *p, Node *node, void *context) {
+static Node *fold_node(Ir *ir, Node *node, void *context) {
     (void)context;
     for (Node *simpler;
-         (simpler = simplify(p, node)) && job_applies(p->job, PASS_FOLD, node->call);)
+         (simpler = simplify(ir, node)) && session_applies(ir->session, PASS_FOLD, node->call);)
         node = simpler;
     return node;
 }
 
-void fold(Program *p) {
-    ir_rewrite(p, fold_node, NULL);
+void fold(Ir *ir) {
+    ir_rewrite(ir, fold_node, NULL);
 }

@@ -1,18 +1,21 @@
-/* Passes from program to program. compiler.c lists them in order. */
+/* Passes from IR to IR. compiler.c lists them in order. */
 #pragma once
 
 #include "daemon/compiler/ir/ir.h"
 
-void fold(Program *p);
-void cse(Program *p);
-void dead_code(Program *p);
-void pad_products(Program *p);
+void fold(Ir *ir);
+void cse(Ir *ir);
+void dead_code(Ir *ir);
+void pad_products(Ir *ir);
 /* Copies each operand of a matrix product that cuBLASLt could not read where it lies. */
-void place_operands(Program *p);
-void make_writes(Program *p);
-void split_reductions(Program *p);
+void place_operands(Ir *ir);
+void thin_products(Ir *ir);
+void few_queries(Ir *ir);
+void write_in_place(Ir *ir);
+void make_writes(Ir *ir);
+void split_reductions(Ir *ir);
 /* Must come after the last cse(), which could merge the buffers of two outputs. */
-void elide_copies(Program *p);
+void elide_copies(Ir *ir);
 
 /* A tensor whose rows to reduce are cut into pieces. */
 typedef struct {
@@ -24,7 +27,7 @@ typedef struct {
 
 /* False if the rows are best left whole. The last piece is padded with `fill`; without one, the
  * rows are cut only if the pieces come out equal. */
-bool cut_rows(Program *p, Node *x, Axes axes, const Number *fill, Cut *cut);
+bool cut_rows(Ir *ir, Node *x, Axes axes, const Number *fill, Cut *cut);
 /* Gives a result over both of the cut's dimensions the sizes that one over whole rows would have.
  */
-Node *cut_restore(Program *p, const Cut *cut, Node *result);
+Node *cut_restore(Ir *ir, const Cut *cut, Node *result);

@@ -2,7 +2,7 @@
  * one would pile up rounding error in each thread. Such a reduction becomes one over pieces of each
  * row, and a second over the pieces' results. */
 #include "daemon/compiler/passes/passes.h"
-#include "daemon/compiler/schedule/schedule.h"
+#include "daemon/compiler/schedule/band.h"
 
 enum {
     LONGEST_WHOLE_ROW = 1 << 15, /* one block finds this much again in its cache */
@@ -15,16 +15,16 @@ enum {
     BLOCKS_PER_PROCESSOR = 4,
 };
 
-static int64_t count_pieces(const Program *p, const Node *x, Axes axes) {
+static int64_t count_pieces(const Ir *ir, const Node *x, Axes axes) {
     Dims reduced = dims_select(&x->sizes, axes);
-    int64_t length = expr_hint(dims_product(p->algebra, &reduced));
+    int64_t length = expr_hint(dims_product(ir->algebra, &reduced));
     bool by_row = runs_along_rows(x, axes);
     Dims kept = dims_select(&x->sizes, ~axes);
-    int64_t results = expr_hint(dims_product(p->algebra, &kept));
+    int64_t results = expr_hint(dims_product(ir->algebra, &kept));
     int64_t blocks = by_row ? results : results / COLUMNS_PER_BLOCK + 1;
     if (results < 1 || length <= (by_row ? LONGEST_WHOLE_ROW : LONGEST_WHOLE_COLUMN))
         return 1;
-    int64_t for_speed = (int64_t)p->job->target->processors * BLOCKS_PER_PROCESSOR / blocks;
+    int64_t for_speed = (int64_t)ir->session->target->processors * BLOCKS_PER_PROCESSOR / blocks;
     int64_t for_accuracy = length / (by_row ? LONGEST_ROW : LONGEST_COLUMN);
     int64_t most = length / (by_row ? SHORTEST_ROW_PIECE : SHORTEST_COLUMN_PIECE);
     int64_t pieces = for_speed < BLOCKS_PER_PROCESSOR ? 1 : for_speed < most ? for_speed : most;
@@ -41,14 +41,14 @@ static const Expr *piece_length(const Expr *length, int64_t *pieces) {
     return expr_times(expr_ceil_div(length, unit), MAX_LANES);
 }
 
-static bool cut_into(Program *p, Node *x, Axes axes, int64_t pieces, const Number *fill,
-                     Cut *result) {
+static bool cut_into(Ir *ir, Node *x, Axes axes, int64_t pieces, const Number *fill, Cut *result) {
     Dims reduced = dims_select(&x->sizes, axes);
-    const Expr *length = dims_product(p->algebra, &reduced);
+    const Expr *length = dims_product(ir->algebra, &reduced);
     if (pieces < 2 || x->sizes.rank + 2 > MAX_DIMS)
         return false;
     const Expr *each = piece_length(length, &pieces);
-    if ((!fill && expr_times(each, pieces) != length) || !job_applies(p->job, PASS_SPLIT, p->call))
+    if ((!fill && expr_times(each, pieces) != length) ||
+        !session_applies(ir->session, PASS_SPLIT, ir->call))
         return false;
 
     /* The reduced dimensions become one, where the innermost of them lies in memory. */
@@ -62,65 +62,66 @@ static bool cut_into(Program *p, Node *x, Axes axes, int64_t pieces, const Numbe
                 order.at[filled++] = memory.at[i];
     for (int i = 0; i < rank; i++)
         back.at[order.at[i]] = i;
-    x = ir_permute(p, x, order);
+    x = ir_permute(ir, x, order);
     int dim = innermost + 1 - reduced.rank;
     Axes merged = axes_all(reduced.rank) << dim;
     Dims kept = dims_select(&x->sizes, ~merged), flat = kept, padded = kept, cut = kept;
     *result = (Cut){.dim = dim, x->sizes, back};
     for (int d = dim; d <= innermost; d++)
-        result->result.at[d] = ir_int(p, 1);
+        result->result.at[d] = ir_int(ir, 1);
 
     dims_insert(&flat, dim, length);
     dims_insert(&padded, dim, expr_times(each, pieces));
     dims_insert(&cut, dim, each);
-    dims_insert(&cut, dim, ir_int(p, pieces));
-    x = ir_reshape(p, x, flat);
+    dims_insert(&cut, dim, ir_int(ir, pieces));
+    x = ir_reshape(ir, x, flat);
     if (!dims_equal(&flat, &padded))
-        x = ir_pad(p, x, padded, dims_filled(flat.rank, ir_int(p, 0)), *fill);
-    result->node = ir_reshape(p, x, cut);
+        x = ir_pad(ir, x, padded, dims_filled(flat.rank, ir_int(ir, 0)), *fill);
+    result->node = ir_reshape(ir, x, cut);
     return true;
 }
 
-bool cut_rows(Program *p, Node *x, Axes axes, const Number *fill, Cut *cut) {
-    return cut_into(p, x, axes, count_pieces(p, x, axes), fill, cut);
+bool cut_rows(Ir *ir, Node *x, Axes axes, const Number *fill, Cut *cut) {
+    return cut_into(ir, x, axes, count_pieces(ir, x, axes), fill, cut);
 }
 
-Node *cut_restore(Program *p, const Cut *cut, Node *result) {
-    return ir_permute(p, ir_reshape(p, result, cut->result), cut->back);
+Node *cut_restore(Ir *ir, const Cut *cut, Node *result) {
+    return ir_permute(ir, ir_reshape(ir, result, cut->result), cut->back);
 }
 
-/* Set for each shape whose rows the program reduces. */
-static void **slot_for(Program *p, Table *shapes, const Expr *rows, const Expr *length) {
+/* Set for each shape whose rows the IR reduces. */
+static void **slot_for(Ir *ir, Table *shapes, const Expr *rows, const Expr *length) {
     const Expr *key[] = {rows, length};
-    return table_slot(p->arena, shapes, key, sizeof key);
+    return table_slot(ir->arena, shapes, key, sizeof key);
 }
 
 /* A sum of columns is cut into bands if it might then share a kernel with a reduction of rows. */
-static int64_t count_bands(Program *p, const Node *node, Table *shapes) {
-    const Expr *rows = reduction_length(p, node), *length = ir_numel(p, node);
-    int64_t band = body_choose_band(p->job->target, rows, length);
-    return band && !reduces_rows(node) && *slot_for(p, shapes, rows, length) ? rows->min / band : 0;
+static int64_t count_bands(Ir *ir, const Node *node, Table *shapes) {
+    const Expr *rows = reduction_length(ir, node), *length = ir_numel(ir, node);
+    int64_t band = band_choose(ir->session->target, rows, length);
+    return band && !reduces_rows(node) && *slot_for(ir, shapes, rows, length) ? rows->min / band
+                                                                              : 0;
 }
 
-static Node *split(Program *p, Node *node, void *shapes) {
+static Node *split(Ir *ir, Node *node, void *shapes) {
     if (node->op != OP_REDUCE)
         return node;
     Op combiner = node->with.combiner;
     Node *x = node->operands[0];
     Number identity = op_identity(combiner, node->dtype);
-    int64_t bands = count_bands(p, node, shapes);
+    int64_t bands = count_bands(ir, node, shapes);
     Cut cut;
-    if (!cut_into(p, x, node->with.axes, bands ? bands : count_pieces(p, x, node->with.axes),
+    if (!cut_into(ir, x, node->with.axes, bands ? bands : count_pieces(ir, x, node->with.axes),
                   &identity, &cut))
         return node;
-    Node *pieces = ir_reduce(p, combiner, cut.node, 2u << cut.dim);
-    return cut_restore(p, &cut, ir_reduce(p, combiner, pieces, 1u << cut.dim));
+    Node *pieces = ir_reduce(ir, combiner, cut.node, 2u << cut.dim);
+    return cut_restore(ir, &cut, ir_reduce(ir, combiner, pieces, 1u << cut.dim));
 }
 
-void split_reductions(Program *p) {
+void split_reductions(Ir *ir) {
     Table shapes = {0};
-    EACH (node, p->nodes)
+    EACH (node, ir->nodes)
         if (node->op == OP_REDUCE && reduces_rows(node))
-            *slot_for(p, &shapes, ir_numel(p, node), reduction_length(p, node)) = node;
-    ir_rewrite(p, split, &shapes);
+            *slot_for(ir, &shapes, ir_numel(ir, node), reduction_length(ir, node)) = node;
+    ir_rewrite(ir, split, &shapes);
 }

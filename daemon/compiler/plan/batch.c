@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/compiler/plan/plan.h"
+#include "daemon/compiler/schedule/choose.h"
 
 enum { MAX_HELD_BYTES = 64 << 10 };
 
@@ -24,60 +25,38 @@ static bool may_move_ahead(const Fusion *f, const Group *group) {
     EACH (member, group->members) {
         const NodeFacts *facts = &f->of[member->id];
         if (facts->escapes && !facts->returned && member->op != OP_WRITE)
-            held += (double)expr_hint(ir_numel(f->p, member)) * dtype_info(member->dtype)->bytes;
+            held += (double)expr_hint(ir_numel(f->ir, member)) * dtype_info(member->dtype)->bytes;
     }
-    return held <= MAX_HELD_BYTES;
-}
-
-/* The last position that the group must follow. `last_reads` is by input. */
-static int find_latest(const Fusion *f, const Group *group, const int *last_reads) {
-    int latest = -1;
-    EACH (member, group->members) {
-        if (member->op == OP_WRITE && last_reads[member->with.position] > latest)
-            latest = last_reads[member->with.position];
-        EACH (read, f->of[member->id].reads) {
-            const Group *source = f->of[read->id].group;
-            if (source && source != group && source->position > latest)
-                latest = source->position;
-        }
-    }
-    return latest;
-}
-
-static void note_reads(const Fusion *f, const Group *group, int *last_reads) {
-    EACH (member, group->members)
-        EACH (read, f->of[member->id].reads)
-            if (read->op == OP_INPUT && last_reads[read->with.position] < group->position)
-                last_reads[read->with.position] = group->position;
+    return held <= MAX_HELD_BYTES && !group->has_donor;
 }
 
 Batches batch_kernels(const Fusion *f) {
-    Program *p = f->p;
+    Ir *ir = f->ir;
     Batches batches = {0};
     Table open = {0}; /* by source */
-    int *last_reads = NEW_ARRAY(p->arena, int, p->inputs.count);
-    memset(last_reads, -1, p->inputs.count * sizeof *last_reads);
-    Kernel **kernels = NEW_ARRAY(p->arena, Kernel *, f->groups.count);
+    int *last_accesses = fusion_new_accesses(f);
+    Kernel **kernels = NEW_ARRAY(ir->arena, Kernel *, f->groups.count);
     EACH (group, f->groups)
-        kernels[group_at] = group_is_kernel(group) ? emit_kernel(f, group) : NULL;
-    share_sources(p, kernels, f->groups.count);
+        kernels[group_at] = group_is_kernel(group) ? schedule_kernel(group) : NULL;
+    share_sources(ir, kernels, f->groups.count);
     EACH (group, f->groups) {
         Kernel *kernel = kernels[group_at];
         group->kernel_name = kernel ? kernel->name : NULL;
-        const char *source = kernel ? kernel_source(p->arena, kernel, 0) : "";
-        Batch **slot = (Batch **)table_slot(p->arena, &open, source, strlen(source));
-        if (!kernel || !*slot || (*slot)->position <= find_latest(f, group, last_reads) ||
+        const char *source = kernel ? kernel_source(ir->arena, kernel, 0) : "";
+        Batch **slot = (Batch **)table_slot(ir->arena, &open, source, strlen(source));
+        if (!kernel || !*slot || !fusion_may_run_at(f, group, (*slot)->position, last_accesses) ||
             (*slot)->kernels.count >= most_parts(kernel) || !may_move_ahead(f, group) ||
-            !job_applies(p->job, PASS_BATCH, kernel->call)) {
-            *slot = NEW(p->arena, Batch);
+            !session_applies(ir->session, PASS_BATCH, kernel->call)) {
+            *slot = NEW(ir->arena, Batch);
             (*slot)->position = (int)batches.count;
-            PUSH(p->arena, batches, *slot);
+            PUSH(ir->arena, batches, *slot);
         }
         group->position = (*slot)->position;
-        PUSH(p->arena, (*slot)->groups, group);
+        PUSH(ir->arena, (*slot)->groups, group);
         if (kernel)
-            PUSH(p->arena, (*slot)->kernels, kernel);
-        note_reads(f, group, last_reads);
+            PUSH(ir->arena, (*slot)->kernels, kernel);
+        EACH (member, group->members)
+            fusion_note_accesses(f, member, last_accesses);
     }
     return batches;
 }

@@ -6,7 +6,7 @@
 
 typedef struct {
     const Fusion *f;
-    Program *p;
+    Ir *ir;
     Arena *arena;
     Assembly *assembly;
     Plan *plan;
@@ -22,11 +22,12 @@ typedef struct {
 /* Buffers */
 
 static Buffer *buffer_of(const Planner *n, const Node *node) {
-    if (node->op == OP_INPUT || node->op == OP_WRITE)
+    if (ir_input_of(node) >= 0)
         return &n->inputs[node->with.position];
     if (node->op == OP_MUTATED || node->op == OP_SCATTER)
         return buffer_of(n, node->operands[node->op == OP_MUTATED]);
-    return n->buffer_of[node->id];
+    const Node *donor = n->f->of[node->id].donor;
+    return donor ? buffer_of(n, donor) : n->buffer_of[node->id];
 }
 
 static View *make_view(Planner *n, const Buffer *buffer, Type *type) {
@@ -37,16 +38,16 @@ static View *make_view(Planner *n, const Buffer *buffer, Type *type) {
 }
 
 static View *view_of(Planner *n, const Node *node) {
-    const Place *place = &node->place;
+    const Location *location = &node->location;
     return make_view(
-        n, buffer_of(n, place->base),
-        size_type_of(n->sizes, node->dtype, &node->sizes, &place->strides, place->offset));
+        n, buffer_of(n, location->base),
+        size_type_of(n->sizes, node->dtype, &node->sizes, &location->strides, location->offset));
 }
 
 static void add_buffer(Planner *n, const Node *node, int position) {
     Buffer *buffer = n->buffer_of[node->id] = NEW(n->arena, Buffer);
     *buffer = (Buffer){node->dtype,
-                       dims_span(n->p->algebra, &node->sizes, &node->strides),
+                       dims_span(n->ir->algebra, &node->sizes, &node->strides),
                        position,
                        position,
                        .given = node->op == OP_RESULT,
@@ -58,7 +59,9 @@ static void extend_lives(Planner *n, const Node *member, int position) {
     const NodeFacts *facts = &n->f->of[member->id];
     EACH (result, n->results[member->id])
         add_buffer(n, result, position);
-    if (member->op == OP_MATMUL || (facts->escapes && !buffer_of(n, member)))
+    /* A kernel leaves out a store that nothing reads, but a step writes its value regardless. */
+    bool is_always_written = ir_class(member) == CLASS_STEP && ir_has_value(member);
+    if (is_always_written || (facts->escapes && !facts->on_chip && !buffer_of(n, member)))
         add_buffer(n, member, position);
     EACH (read, facts->reads) {
         Buffer *buffer = buffer_of(n, read);
@@ -70,16 +73,16 @@ static void extend_lives(Planner *n, const Node *member, int position) {
 }
 
 static void find_lives(Planner *n) {
-    EACH (node, n->p->nodes)
+    EACH (node, n->ir->nodes)
         if (node->op == OP_RESULT)
             PUSH(n->arena, n->results[node->operands[0]->id], node);
     EACH (batch, n->batches)
         EACH (group, batch->groups)
             EACH (member, group->members)
                 extend_lives(n, member, batch->position);
-    EACH (output, n->p->outputs)
+    EACH (output, n->ir->outputs)
         if (output->node)
-            buffer_of(n, output->node->place.base)->returned = true;
+            buffer_of(n, output->node->location.base)->returned = true;
 }
 
 static void number_buffers(Planner *n) {
@@ -143,6 +146,7 @@ static Gcd__Launch *make_launch(Planner *n, const Batch *batch) {
     Gcd__Launch *launch = MESSAGE(n->arena, launch);
     launch->capacity = (uint32_t)batch_capacity(batch);
     launch->kernel = kernel_number(n, batch->kernels.at[0], (int)launch->capacity);
+    launch->overlaps = batch->kernels.at[0]->overlaps;
     launch->threads = (uint32_t)batch->kernels.at[0]->threads;
     EACH (kernel, batch->kernels)
         ADD(n->arena, launch, parts, make_part(n, kernel));
@@ -155,8 +159,14 @@ static Gcd__Matmul *make_matmul(Planner *n, const Node *node) {
     matmul->b = view_of(n, node->operands[1]);
     matmul->bias = node->count > 2 ? view_of(n, node->operands[2]) : NULL;
     matmul->out = view_of(n, node);
-    matmul->tf32 = n->p->job->graph->tf32;
-    matmul->reduced_precision_sums = n->p->job->graph->reduced_precision_sums;
+    const Graph *graph = n->ir->session->graph;
+    bool is_f16 = node->dtype == F16, is_bf16 = node->dtype == BF16;
+    matmul->tf32 = graph->tf32;
+    matmul->reduced_precision_sums = graph->reduced_precision_sums ||
+                                     (is_f16 && graph->reduced_precision_f16_sums) ||
+                                     (is_bf16 && graph->reduced_precision_bf16_sums);
+    matmul->f16_accumulation = is_f16 && graph->f16_accumulation;
+    matmul->no_split_k = (is_f16 && graph->no_f16_split_k) || (is_bf16 && graph->no_bf16_split_k);
     return matmul;
 }
 
@@ -167,7 +177,7 @@ static Gcd__Library *make_library(Planner *n, const Node *node) {
     EACH (result, n->results[node->id]) {
         ADD(n->arena, library, results, view_of(n, result));
         if (library->wanted >> result->with.position)
-            JOB_BUG(n->p->job, "the results of %%%d are out of order", node->id);
+            COMPILER_BUG(n->ir->session, "the results of %%%d are out of order", node->id);
         library->wanted |= 1u << result->with.position;
     }
     return library;
@@ -228,15 +238,16 @@ static void add_input(Planner *n, const Import *import) {
     if (import->dtype) {
         input->kind_case = GCD__INPUT__KIND_TENSOR;
         input->tensor = size_type_of(n->sizes, import->dtype, &import->sizes, &import->strides,
-                                     ir_int(n->p, 0));
+                                     ir_int(n->ir, 0));
     } else if (import->scalar) {
         input->kind_case = GCD__INPUT__KIND_SCALAR;
         input->scalar = size_of(n->sizes, import->scalar);
     }
+    parameter->mutated = import->is_written;
     Buffer *buffer = &n->inputs[n->plan->n_inputs];
-    *buffer = (Buffer){import->dtype, dims_span(n->p->algebra, &import->sizes, &import->strides),
+    *buffer = (Buffer){import->dtype, dims_span(n->ir->algebra, &import->sizes, &import->strides),
                        .given = true, .number = (int)n->plan->n_inputs};
-    if (n->p->is_backward && !import->scalar)
+    if (n->ir->is_backward && !import->scalar)
         PUSH(n->arena, n->freed_inputs, buffer);
     ADD(n->arena, n->plan, inputs, parameter);
     ADD(n->arena, n->plan, buffers, MESSAGE(n->arena, buffer));
@@ -253,7 +264,7 @@ static void add_output(Planner *n, const Export *export) {
     if (export->scalar || export->kind == GCD__OUTPUT__KIND__NONE)
         return;
     Buffer *buffer =
-        export->node ? buffer_of(n, export->node->place.base) : &n->inputs[export->base];
+        export->node ? buffer_of(n, export->node->location.base) : &n->inputs[export->base];
     output->view = make_view(
         n, buffer,
         size_type_of(n->sizes, export->dtype, &export->sizes, &export->strides, export->offset));
@@ -275,28 +286,32 @@ static void add_output(Planner *n, const Export *export) {
     }
 }
 
-Plan *plan_program(const Fusion *f, Assembly *assembly) {
-    Program *p = f->p;
-    SizeTable sizes = {p->arena, MESSAGE(p->arena, plan)};
+Plan *make_plan(const Fusion *f, Assembly *assembly) {
+    Ir *ir = f->ir;
+    choose_donors(f);
+    SizeTable sizes = {ir->arena, MESSAGE(ir->arena, plan)};
     Planner n = {f,
-                 p,
-                 p->arena,
+                 ir,
+                 ir->arena,
                  assembly,
                  sizes.plan,
                  &sizes,
                  batch_kernels(f),
-                 NEW_ARRAY(p->arena, Buffer *, p->nodes.count),
-                 NEW_ARRAY(p->arena, Nodes, p->nodes.count),
-                 NEW_ARRAY(p->arena, Buffer, p->inputs.count)};
-    n.plan->symbols = p->job->graph->symbols;
-    n.plan->n_symbols = p->job->graph->n_symbols;
-    EACH (import, p->inputs)
+                 NEW_ARRAY(ir->arena, Buffer *, ir->nodes.count),
+                 NEW_ARRAY(ir->arena, Nodes, ir->nodes.count),
+                 NEW_ARRAY(ir->arena, Buffer, ir->inputs.count)};
+    n.plan->symbols = ir->session->symbols;
+    n.plan->n_symbols = ir->session->graph->n_symbols;
+    EACH (import, ir->inputs)
         add_input(&n, import);
     find_lives(&n);
-    reuse_buffers(p->job, n.buffers, n.freed_inputs, n.batches.count);
+    reuse_buffers(ir->session, n.buffers, n.freed_inputs, n.batches.count);
     number_buffers(&n);
     add_steps(&n);
-    EACH (output, p->outputs)
+    EACH (output, ir->outputs)
         add_output(&n, output);
+    /* Bounds could change what is saved, on which all of a graph's artifacts must agree. */
+    for (size_t i = 0; !ir->backward && !ir->is_backward && i < ir->few_extents.count; i++)
+        ADD(ir->arena, n.plan, few_extents, size_of(&sizes, ir->few_extents.at[i]));
     return n.plan;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/compiler/emit/emit.h"
+#include "daemon/compiler/fuse/fuse.h"
 
 /* One step's work: a launch with a part for each group, or a single group that is no kernel. */
 typedef struct {
@@ -12,6 +13,8 @@ typedef struct {
 
 typedef LIST(Batch *) Batches;
 
+/* It comes before the kernels are emitted. */
+void choose_donors(const Fusion *f);
 /* Emits the kernels, and gives each group its batch's position. */
 Batches batch_kernels(const Fusion *f);
 /* Of the launch's table; 0 if it needs none. */
@@ -34,7 +37,7 @@ typedef LIST(Buffer *) Buffers;
 
 /* Chains buffers of one size whose lives do not overlap. `buffers` is in order of `first`. The
  * inputs that the plan frees count towards its peak, and are never reused. */
-void reuse_buffers(Job *job, Buffers buffers, Buffers freed_inputs, size_t steps);
+void reuse_buffers(Session *session, Buffers buffers, Buffers freed_inputs, size_t steps);
 
 /* An artifact in the making. Its plans share their kernels. */
 typedef struct {
@@ -43,4 +46,4 @@ typedef struct {
     Table numbers;              /* of the sources */
 } Assembly;
 
-Plan *plan_program(const Fusion *f, Assembly *assembly);
+Plan *make_plan(const Fusion *f, Assembly *assembly);

@@ -15,9 +15,9 @@ static bool fits_under(const double *live, const Buffer *dead, const Buffer *fre
     return true;
 }
 
-void reuse_buffers(Job *job, Buffers buffers, Buffers freed_inputs, size_t steps) {
-    double *live = NEW_ARRAY(job->arena, double, steps + 2), peak = 0;
-    Buffers *dying = NEW_ARRAY(job->arena, Buffers, steps);
+void reuse_buffers(Session *session, Buffers buffers, Buffers freed_inputs, size_t steps) {
+    double *live = NEW_ARRAY(session->arena, double, steps + 2), peak = 0;
+    Buffers *dying = NEW_ARRAY(session->arena, Buffers, steps);
     EACH (input, freed_inputs) {
         live[0] += bytes_of(input);
         live[input->last + 1] -= bytes_of(input);
@@ -26,7 +26,7 @@ void reuse_buffers(Job *job, Buffers buffers, Buffers freed_inputs, size_t steps
         live[buffer->first] += bytes_of(buffer);
         live[buffer->returned ? steps : (size_t)buffer->last + 1] -= bytes_of(buffer);
         if (!buffer->given && !buffer->returned && !buffer->seen_by_client)
-            PUSH(job->arena, dying[buffer->last], buffer);
+            PUSH(session->arena, dying[buffer->last], buffer);
     }
     for (size_t step = 0; step < steps; step++) {
         live[step] += step ? live[step - 1] : 0;
@@ -37,7 +37,7 @@ void reuse_buffers(Job *job, Buffers buffers, Buffers freed_inputs, size_t steps
             EACH (dead, dying[step]) {
                 if (fresh->given || fresh->ancestor || dead->heir || dead->dtype != fresh->dtype ||
                     dead->elements != fresh->elements || !fits_under(live, dead, fresh, peak) ||
-                    !job_applies(job, PASS_REUSE, fresh->call))
+                    !session_applies(session, PASS_REUSE, fresh->call))
                     continue;
                 dead->heir = fresh;
                 fresh->ancestor = dead;

@@ -1,49 +1,56 @@
-/* How a kernel's domain is shared out among blocks and threads. */
+/* A schedule is one way to run a group on the GPU. Each has a file, and a row in the table here. */
 #pragma once
 
-#include "daemon/compiler/fuse/body.h"
+#include "daemon/compiler/emit/emitter.h"
 
 enum { WARP = 32, MAX_LANES = 8 };
 
-typedef enum {
-    SCHEDULE_POINTWISE, /* a thread for each few elements */
-    SCHEDULE_TILE,      /* the elements are seen as rows, and a block takes a rectangle of them */
-    SCHEDULE_ROW,       /* neighbouring threads run along one row */
-    SCHEDULE_COLUMN, /* neighbouring threads take neighbouring rows, which interleave in memory */
-    SCHEDULE_SCAN,   /* a warp for each row */
-} ScheduleKind;
-
-typedef enum {
-    TURNS_ALONG,    /* a thread's turns lie in one row */
-    TURNS_ACROSS,   /* they lie in one column, with the other threads' in between */
-    TURNS_ADJACENT, /* they lie in neighbouring rows, which the schedule's `rows` count as one */
-} TurnOrder;
-
+/* `most_lanes` bounds the elements that a thread takes at once. */
 typedef struct {
-    int turns; /* that each thread takes */
-    TurnOrder order;
-    int strip; /* so many neighbouring threads are in one row */
-} Tile;
-
-typedef struct {
-    ScheduleKind kind;
-    int lanes;         /* elements that a thread takes at once: along a row, or else across rows */
-    int across, along; /* a block's threads: across rows and along one; both are powers of two */
-    int chunks;        /* turns that a thread takes along a row kept on chip; 0 for a loop */
-    int64_t band;      /* rows that a block takes in turns, if it sums their columns; else 0 */
-    Tile tile;
-    const Expr *rows, *steps; /* the domain, with `lanes` elements counted as one */
+    bool (*accepts)(const Group *group, int most_lanes);
+    /* It may be asked again with one lane, so it changes nothing. */
+    Geometry (*plan)(const Group *group, int most_lanes);
+    /* Writes all of the kernel's statements. Returns how many blocks to launch. */
+    const Expr *(*emit)(Emitter *e);
+    Adoption *adopt; /* NULL for most */
 } Schedule;
 
-Schedule schedule_choose(const Fusion *f, const Group *group, bool vectorize);
-const char *schedule_name(ScheduleKind kind);
-/* How many blocks there are along a row of a tiled kernel. */
-const Expr *schedule_tiles_along(const Schedule *s);
-const Expr *schedule_blocks(const Schedule *s);
+/* The first that accepts a group gets it. The word begins the names of its kernels. */
+#define SCHEDULES(X)                                                                               \
+    X(SCHEDULE_PRODUCT, "product")     /* a block takes 16 columns of a thin product */            \
+    X(SCHEDULE_ATTENTION, "attention") /* a block takes the few queries that share their keys */   \
+    X(SCHEDULE_TILE, "tile")           /* a block takes a rectangle of the elements */             \
+    X(SCHEDULE_POINTWISE, "pointwise") /* a thread for each few elements */                        \
+    X(SCHEDULE_SCAN, "scan")           /* a warp for each row */                                   \
+    X(SCHEDULE_ROW, "row")             /* neighbouring threads run along one row */                \
+    X(SCHEDULE_COLUMN, "column")       /* neighbouring threads take neighbouring rows */
 
-/* For the files of this folder. */
+#define X(schedule, name) extern const Schedule schedule;
+SCHEDULES(X)
+#undef X
+
+/* geometry.c: for planning. */
 
 /* The least power of two that reaches `wanted`, within bounds that are powers of two. */
 int schedule_power_of_two(int64_t wanted, int least, int most);
-/* Takes a pointwise schedule, and leaves it so unless tiles would be faster. */
-void schedule_tile(Schedule *s, const Body *body);
+/* As many elements as make 16 bytes of the narrowest large tensor, and divide the extent. */
+int schedule_count_lanes(const Body *body, const Expr *extent, int most_lanes);
+/* How many blocks cover the extent, if each takes so much of it. */
+const Expr *schedule_count_blocks(const Expr *extent, int64_t each);
+/* These give blocks of one thread. Its lanes are neighbours in one row, or neighbouring rows. */
+Geometry geometry_with_lanes_along(const Body *body, int lanes);
+Geometry geometry_with_lanes_across(const Body *body, int lanes);
+
+/* teams.c: for emitting. A *team* is the `along` threads that share a row. */
+
+typedef enum {
+    TEAMS_ADJACENT,    /* a team's threads are neighbours */
+    TEAMS_INTERLEAVED, /* they lie `across` apart */
+} TeamOrder;
+
+/* Gives each team one row. Defines `x`; `t`, the thread's number in its team; and `live`, which is
+ * false past the last row. Returns the number of blocks. */
+const Expr *teams_take_rows(Emitter *e, TeamOrder order);
+/* Every phase of row `x`, with its walk and its reductions. It needs `t` and `live`, and sets the
+ * guard of `access` itself. */
+void teams_emit_phases(Emitter *e, TeamOrder order, Access access);

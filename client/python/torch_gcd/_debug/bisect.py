@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from torch_gcd import _native
-from torch_gcd._debug.trial import STAGES, VARIABLE, Site, Trial, Unit
+from torch_gcd._debug.trial import STAGES, VARIABLE, Suspect, Trial, Unit
 
 _SUBSYSTEMS = {
     "cudagraphs": "CUDA graphs",
@@ -101,7 +101,7 @@ class _Search:
             failing = self.units
         raise _Flaky
 
-    def find_application(self, stage: int, counts: dict[str, int]) -> Site:
+    def find_application(self, stage: int, counts: dict[str, int]) -> Suspect:
         """It passes with none of the stage's applications, and fails with all."""
         applications = [(unit, n) for unit, count in counts.items() for n in range(count)]
 
@@ -113,12 +113,12 @@ class _Search:
         while bad - good > 1:
             middle = (good + bad) // 2
             good, bad = (middle, bad) if self.run(*first(middle)) else (good, middle)
-        site = Site()
+        suspect = Suspect()
         for number in (good, bad) * (_REPEATS - 1):
             self.confirm(number == good, *first(number))
             unit, position = applications[good]
-            site = self.units[STAGES[stage]].get(unit, Unit()).sites.get(position, site)
-        return site
+            suspect = self.units[STAGES[stage]].get(unit, Unit()).suspects.get(position, suspect)
+        return suspect
 
     def find(self) -> Finding:
         outcomes = {self.run("as it is", _UNCHANGED, {}) for _ in range(_REPEATS)}
@@ -135,9 +135,9 @@ class _Search:
             stage, counts = self.find_stage(failing)
         if not any(counts.values()):
             raise _Flaky
-        site = self.find_application(stage, counts)
+        suspect = self.find_application(stage, counts)
         layer = "recorder" if stage == _RECORDER else "gcd"
-        return Finding("found", self.runs, layer, _SUBSYSTEMS[STAGES[stage]], **asdict(site))
+        return Finding("found", self.runs, layer, _SUBSYSTEMS[STAGES[stage]], **asdict(suspect))
 
 
 def _counts(*runs: dict[str, Unit]) -> dict[str, int]:

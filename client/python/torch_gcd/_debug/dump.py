@@ -4,27 +4,28 @@ import os
 import re
 from pathlib import Path
 
-from torch_gcd import _daemon, _places
-from torch_gcd._compilation import Compilation, Part
+from torch_gcd._debug.notes import Entry, Notes
+from torch_gcd._graph.origins import origin_of
+from torch_gcd._settings import log
 
 
-def _files(compilation: Compilation, part: Part) -> dict[str, str]:
-    files = {"00-0-dynamo.py": compilation.code}
-    for number, applied in enumerate(compilation.passes, 1):
+def _files(notes: Notes, entry: Entry) -> dict[str, str]:
+    files = {"00-0-dynamo.py": notes.code}
+    for number, applied in enumerate(notes.passes, 1):
         name = re.sub(r"\W", "", applied.name)
         files[f"00-{number}-{name}.py"] = applied.code
     files["calls.txt"] = "".join(
-        f"call {position}: {call.op} ({_places.describe(call.node)})\n"
-        for position, call in enumerate(part.graph.calls)
+        f"call {position}: {call.op} ({origin_of(call.node)})\n"
+        for position, call in enumerate(entry.graph.all_calls())
     )
     return files
 
 
-def write(compilation: Compilation) -> None:
+def write_dump(notes: Notes) -> None:
     root = os.environ.get("GCD_DUMP")
     try:
-        for part in compilation.parts if root else ():
-            for name, text in _files(compilation, part).items():
-                Path(root or "", part.summary["key"][:12], name).write_text(text)
+        for entry in notes.entries if root else ():
+            for name, text in _files(notes, entry).items():
+                Path(root or "", entry.summary["key"][:12], name).write_text(text)
     except OSError as error:
-        _daemon.log.warning("gcd: GCD_DUMP: %s", error)
+        log.warning("gcd: GCD_DUMP: %s", error)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_gcd import _stats
+from torch_gcd._debug import collected
 
 
 def explain(model: Callable[..., Any], *inputs: Any, **named_inputs: Any) -> None:
@@ -12,22 +13,18 @@ def explain(model: Callable[..., Any], *inputs: Any, **named_inputs: Any) -> Non
     through torch.compile keeps its options. It begins and ends with torch.compiler.reset()."""
     import torch
 
-    from torch_gcd import _compilation, _private
     from torch_gcd._debug import report
+    from torch_gcd._private.dynamo import is_compiled
 
-    compiled = model if _private.is_compiled(model) else torch.compile(model, backend="gcd")
+    compiled = model if is_compiled(model) else torch.compile(model, backend="gcd")
     torch.compiler.reset()
-    compilations: list[_compilation.Compilation] = []
-    token, before, started = (
-        _compilation.collected.set(compilations),
-        _stats.stats(),
-        time.perf_counter(),
-    )
+    notes: list[Any] = []
+    token, before, started = collected.set(notes), _stats.stats(), time.perf_counter()
     try:
         compiled(*inputs, **named_inputs)
         seconds = time.perf_counter() - started
     finally:
-        _compilation.collected.reset(token)
+        collected.reset(token)
         torch.compiler.reset()
     spent = {name: value - before[name] for name, value in _stats.stats().items()}
-    print(report.write(compilations, seconds, spent))
+    print(report.write(notes, seconds, spent))

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _private
-from torch_gcd._graph import leaves
+from torch_gcd._graph.trees import leaves
+from torch_gcd._private.tensors import PLAIN_TENSOR_TYPES, storage_of
 
 # By the narrowest dtype in a graph: a relative error below this is rounding. One run pools nothing
 # over seeds, and a ReLU within rounding of zero passes another gradient, so this is more than the
@@ -46,9 +46,9 @@ class Experiment:
             if not isinstance(x, torch.Tensor):
                 return x
             dtype = torch.float64 if widen and x.is_floating_point() else x.dtype
-            if type(x) not in _private.PLAIN_TENSOR_TYPES or x.layout != torch.strided:
+            if type(x) not in PLAIN_TENSOR_TYPES or x.layout != torch.strided:
                 return x.detach().clone()
-            if (key := (_private.storage_of(x), x.dtype)) not in storages:
+            if (key := (storage_of(x), x.dtype)) not in storages:
                 size = x.untyped_storage().nbytes() // x.element_size()
                 storages[key] = x.detach().as_strided([size], [1], 0).to(dtype, copy=True)
             return storages[key].as_strided(x.shape, x.stride(), x.storage_offset()).detach()

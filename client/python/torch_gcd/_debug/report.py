@@ -4,11 +4,12 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from torch_gcd import _daemon, _native, _places
-from torch_gcd._compilation import Compilation, Part
+from torch_gcd import _daemon, _native
+from torch_gcd._debug.notes import Entry, Notes
+from torch_gcd._graph.origins import line_of, module_of
 
 _MOST_NAMES = 4
-_OUTCOMES = ("a miss", "a hit", "joined to another's compile")
+_OUTCOMES = {"misses": "a miss", "hits": "a hit", "joined": "joined to another's compile"}
 _PHASES = {
     "passes": "your pre-grad passes",
     "connect": "finding or starting the daemon",
@@ -25,20 +26,20 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(distinct[:_MOST_NAMES]) + more
 
 
-def _section(title: str, rows: dict[str, list[list[int]]], part: Part) -> Iterator[str]:
+def _section(title: str, rows: dict[str, list[list[int]]], entry: Entry) -> Iterator[str]:
     """A row has the calls of each time that it occurs."""
     yield from [f"    {title}"] if rows else []
+    calls = entry.graph.all_calls()
     for label, times in rows.items():
-        calls = part.graph.calls
         nodes = [calls[at].node for positions in times for at in positions if at < len(calls)]
-        places = _some(map(_places.module_of, nodes)) or _some(map(_places.line_of, nodes))
+        places = _some(map(module_of, nodes)) or _some(map(line_of, nodes))
         yield f"    {len(times):5}  {label}" + (f"  [{places}]" if places else "")
 
 
-def _describe_part(part: Part, inspection: "_native.Inspection") -> Iterator[str]:
-    summary = part.summary
-    outcome = _OUTCOMES[summary["source"]]
-    yield f"  entry {summary['key'][:12]}: {outcome}, {len(part.graph.calls)} calls"
+def _describe_entry(entry: Entry, inspection: "_native.Inspection") -> Iterator[str]:
+    summary = entry.summary
+    outcome, recorded = _OUTCOMES[summary["outcome"]], entry.graph.all_calls()
+    yield f"  entry {summary['key'][:12]}: {outcome}, {len(recorded)} calls"
     sections: dict[str, dict[str, list[list[int]]]] = {
         title: {} for title in ("forward", "backward", "not fused", "not compiled")
     }
@@ -47,20 +48,20 @@ def _describe_part(part: Part, inspection: "_native.Inspection") -> Iterator[str
         if apart:
             sections["not fused"].setdefault(f"{name}: {apart}", []).append(calls)
     for position, reason in summary["opaque"]:
-        label = f"{part.graph.calls[position].op}: {reason}"
+        label = f"{recorded[position].op}: {reason}"
         sections["not compiled"].setdefault(label, []).append([position])
     for title, rows in sections.items():
-        yield from _section(title, rows, part)
+        yield from _section(title, rows, entry)
 
 
-def _describe(compilation: Compilation) -> Iterator[str]:
-    yield compilation.name
-    yield f"  route: {compilation.route}"
-    seconds = {applied.name: applied.seconds for applied in compilation.passes}
+def _describe(notes: Notes) -> Iterator[str]:
+    yield notes.name
+    yield f"  route: {notes.route}"
+    seconds = {applied.name: applied.seconds for applied in notes.passes}
     stages: Counter[str] = Counter()
-    for part in compilation.parts:
-        inspection = _daemon.inspect(part.source, part.graph.device)
-        yield from _describe_part(part, inspection)
+    for entry in notes.entries:
+        inspection = _daemon.inspect(entry.source, entry.graph.device)
+        yield from _describe_entry(entry, inspection)
         for name, taken in inspection["stages"]:
             stages[name.removeprefix("backward ")] += round(taken * 1e6)
     times = [*seconds.items(), *((name, micro / 1e6) for name, micro in stages.items())]
@@ -76,9 +77,9 @@ def _describe(compilation: Compilation) -> Iterator[str]:
     )
 
 
-def write(compilations: list[Compilation], seconds: float, spent: dict[str, float]) -> str:
+def write(graphs: list[Notes], seconds: float, spent: dict[str, float]) -> str:
     # One that Dynamo began again has no route.
-    lines = [line for each in compilations if each.route for line in (*_describe(each), "")]
+    lines = [line for each in graphs if each.route for line in (*_describe(each), "")]
     phases = {label: spent[f"{phase}_seconds"] for phase, label in _PHASES.items()}
     rest = {"Dynamo, and the call itself": seconds - sum(phases.values())}
     return "\n".join(

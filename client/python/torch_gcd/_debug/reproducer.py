@@ -6,18 +6,23 @@ import pickle
 import shlex
 import struct
 import tempfile
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torch_gcd import _compilation, _cudagraphs, _text
+from torch_gcd import _native
 from torch_gcd._debug import outcome
 from torch_gcd._debug.outcome import Experiment, Outcome
-from torch_gcd._graph import DTYPES, Graph, leaves
-from torch_gcd._runner import Runner
+from torch_gcd._graph.graph import DTYPES, Graph, is_operand
+from torch_gcd._graph.rules import Rules
+from torch_gcd._graph.strides import span_of
+from torch_gcd._graph.trees import leaves
+from torch_gcd._pipeline import Compilation
+from torch_gcd._run.compiled import CompiledGraph
+from torch_gcd._run.cudagraphs import open_recordings
+from torch_gcd._watcher import Watcher
 
 CASE = "case.pt"
 
@@ -26,7 +31,7 @@ CASE = "case.pt"
 class Case:
     """It can be pickled."""
 
-    runner: Runner
+    compiled: CompiledGraph
     args: list[Any]
     experiment: Experiment
     noise: float
@@ -38,18 +43,21 @@ class Case:
         return outcome.difference(got, self.eager, self.exact, self.noise)
 
 
-def probing(device: torch.device) -> AbstractContextManager[None]:
-    """For runners that serve only to check others."""
-    function = _cudagraphs.Function(device, [], False, 0)
-    return _compilation.Compilation(is_probe=True, function=function).active()
+class _Probe(Watcher):
+    def skips(self, source: str) -> "_native.Skips":
+        return ()
 
 
-def _pack(item: torch.Tensor | int | None) -> bytes:
+def probing(device: torch.device) -> Compilation:
+    """For graphs that serve only to check others, and leave nothing in the daemon's cache."""
+    return Compilation(device, Rules(), _Probe(), open_recordings(device, [], False, 0), None)
+
+
+def pack(item: torch.Tensor | int | None) -> bytes:
     """docs/formats.md has the layout."""
     if not isinstance(item, torch.Tensor):
         return struct.pack("<3q", 0, 0, item or 0)
-    dims = list(zip(item.shape, item.stride(), strict=True))
-    span = 1 + sum((size - 1) * stride for size, stride in dims) if item.numel() else 0
+    span = span_of(item.shape, item.stride())
     memory = item.detach().as_strided([span], [1]).to("cpu", copy=True)
     data = ctypes.string_at(memory.data_ptr(), memory.nbytes) if span else b""
     header = (list(DTYPES).index(item.dtype) + 1, item.dim(), *item.shape, *item.stride())
@@ -57,16 +65,18 @@ def _pack(item: torch.Tensor | int | None) -> bytes:
 
 
 def _write_data(path: Path, case: Case, graph: Graph) -> None:
-    supplied = [i for i, leaf in enumerate(leaves(graph.outputs)) if _text.is_operand(leaf)]
+    supplied = [i for i, leaf in enumerate(leaves(graph.outputs)) if is_operand(leaf)]
+    _, tensors, scalars = case.compiled.inputs.gather(case.args, graph.device)
     items = [
-        *case.runner.plan_inputs(case.args),
+        *tensors,
+        *scalars,
         *(case.eager.incoming[i] for i in supplied),
         *(case.eager.outputs[i] for i in supplied),
         *case.eager.gradients,
     ]
     with path.open("wb") as file:
-        file.write(b"gcd data 1\n")
-        file.writelines(map(_pack, items))
+        file.write(_native.DATA_HEADER.encode())
+        file.writelines(map(pack, items))
 
 
 def write(case: Case, graph: Graph) -> str:
@@ -75,13 +85,14 @@ def write(case: Case, graph: Graph) -> str:
         root = Path(os.environ.get("GCD_DUMP") or ".")
         root.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="gcd-verify-", dir=root))
-        (folder / "graph.gcd").write_text(case.runner.source)
+        (folder / "graph.gcd").write_text(case.compiled.source)
         target = ["--target", "emu"] if graph.device.type == "cpu" else []
         command = ["gcd-run", *target, "--data", f"{folder}/inputs.bin", f"{folder}/graph.gcd"]
-        if not case.runner.steps:
+        if not case.compiled.steps:
             _write_data(folder / "inputs.bin", case, graph)
+        runner = case.compiled.runner
         # gcd-run would put its own kernels in the library's place, and expects nothing of inputs.
-        if case.runner.calls_pytorch or str(case.fault).startswith("input"):
+        if (runner and runner.calls_pytorch) or str(case.fault).startswith("input"):
             torch.save(case, folder / CASE)
             command = ["python", "-m", "torch_gcd.replay", str(folder)]
     except (OSError, RuntimeError, pickle.PicklingError) as error:

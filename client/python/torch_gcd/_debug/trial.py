@@ -25,7 +25,7 @@ DAEMONS_STAGES = ("fusion", "post_grad", "pre_grad", "lower")
 
 
 @dataclass(frozen=True)
-class Site:
+class Suspect:
     """One application of a stage. What does not apply is empty."""
 
     graph: str = ""
@@ -40,7 +40,7 @@ class Unit:
     """What one stage had to do in one graph."""
 
     count: int = 0
-    sites: dict[int, Site] = field(default_factory=dict)  # of some of its applications
+    suspects: dict[int, Suspect] = field(default_factory=dict)  # of some of its applications
 
 
 @dataclass
@@ -68,8 +68,10 @@ class Trial:
             return self.allowed.get(unit, 0)
         return 0 if position < self.stage else None
 
-    def note(self, stage: str, unit: str, count: int, sites: dict[int, Site]) -> None:
-        line = json.dumps([stage, unit, count, [(at, asdict(site)) for at, site in sites.items()]])
+    def note(self, stage: str, unit: str, count: int, suspects: dict[int, Suspect]) -> None:
+        line = json.dumps(
+            [stage, unit, count, [(at, asdict(suspect)) for at, suspect in suspects.items()]]
+        )
         with (self.folder / "notes").open("ab", buffering=0) as notes:
             notes.write(f"{line}\n".encode())
 
@@ -77,8 +79,8 @@ class Trial:
         """By stage."""
         units: dict[str, dict[str, Unit]] = {stage: {} for stage in STAGES}
         for line in (self.folder / "notes").read_text().splitlines():
-            stage, name, count, sites = json.loads(line)
+            stage, name, count, suspects = json.loads(line)
             unit = units[stage].setdefault(name, Unit())
             unit.count = count
-            unit.sites.update((at, Site(**site)) for at, site in sites)
+            unit.suspects.update((at, Suspect(**suspect)) for at, suspect in suspects)
         return units

@@ -9,29 +9,37 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from torch_gcd import _daemon, _eager, _places, _private
 from torch_gcd._debug import outcome, reproducer
+from torch_gcd._debug.prefix import first_calls
 from torch_gcd._debug.reproducer import Case
-from torch_gcd._errors import GcdError, GcdWarning, NotDirect, is_set
-from torch_gcd._graph import Call, Graph, Value, by_name, leaves, map_leaves
-from torch_gcd._runner import Runner
+from torch_gcd._errors import GcdError, GcdWarning, NotDirect
+from torch_gcd._graph.eager import EagerRun, run_eagerly
+from torch_gcd._graph.graph import Call, Graph, Value, written_roots
+from torch_gcd._graph.origins import origin_of
+from torch_gcd._graph.rules import has_flag
+from torch_gcd._graph.schemas import by_name, is_tagged_random
+from torch_gcd._graph.trees import leaves, map_leaves
+from torch_gcd._private.modes import outside_saved_tensor_hooks
+from torch_gcd._private.ops import OpOverload
+from torch_gcd._settings import log
+from torch_gcd._watcher import GraphFunction
 
 _NO_DROPOUT = {"p": 0.0, "dropout_p": 0.0, "train": False}
 
 
-def _is_random(call: Call) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(call.op, "tags", ())
-
-
 def _without_own_randomness(call: Call) -> Call:
     """gcd's random numbers are not eager's. So nothing drops out, and PyTorch draws the rest."""
-    if not (_is_random(call) and isinstance(call.op, _private.OpOverload)):
+    if backward := call.backward:
+        calls = list(map(_without_own_randomness, backward.calls))
+        return dataclasses.replace(call, backward=dataclasses.replace(backward, calls=calls))
+    if not (is_tagged_random(call.op) and isinstance(call.op, OpOverload)):
         return call
-    if "dropout" not in str(call.op) and "attention" not in str(call.op):
+    if not has_flag(call.op, "drops"):
         return dataclasses.replace(call, opaque=True)
     named = by_name(call.op, call.args, call.kwargs)
     named |= {name: idle for name, idle in _NO_DROPOUT.items() if name in named}
@@ -45,7 +53,7 @@ def _widen(leaf: Any) -> Any:
     return leaf.double() if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
 
 
-class _InFloat64(_eager.Replay):
+class _InFloat64(EagerRun):
     """An op that cannot run so is run as it was recorded."""
 
     def _narrow(self, leaf: Any) -> Any:
@@ -53,7 +61,7 @@ class _InFloat64(_eager.Replay):
         return real.to(leaf.fake.dtype) if isinstance(real, torch.Tensor) else real
 
     def apply(self, call: Call) -> Any:
-        is_plain = str(call.op).startswith("aten.") and not _is_random(call)
+        is_plain = str(call.op).startswith("aten.") and not is_tagged_random(call.op)
         if is_plain or call.writes:
             args, kwargs = map_leaves(lambda x: _widen(self.read(x)), (call.args, call.kwargs))
             with suppress(RuntimeError):
@@ -66,17 +74,16 @@ def _undefined(graph: Graph) -> set[Value]:
     """Memory that nothing has wholly filled, and what attention keeps for its backward."""
     values: set[Value] = set()
     for call in graph.calls:
-        name = str(call.op)
-        if "empty" in name:
+        if has_flag(call.op, "uninitialized"):
             values.update(filter(None, call.results))
-        elif "attention" in name and "backward" not in name:
+        elif has_flag(call.op, "tokens"):
             values.update(filter(None, call.results[1:]))
         values -= set(call.writes)
     return values
 
 
 def _examine(graph: Graph, args: Sequence[Any], is_whole: bool) -> Case:
-    written = {target.root() for call in graph.calls for target in call.writes}
+    written = written_roots(graph.calls)
     undefined, outputs = _undefined(graph), list(leaves(graph.outputs))
     experiment = outcome.Experiment(
         graph.device,
@@ -87,10 +94,9 @@ def _examine(graph: Graph, args: Sequence[Any], is_whole: bool) -> Case:
     )
     values = [*graph.inputs, *(value for call in graph.calls for value in call.results if value)]
     noise = outcome.noise_of({value.fake.dtype for value in values if value.native})
-    with reproducer.probing(graph.device):
-        runner = Runner(graph)
-    got, eager = experiment.run(runner, args), experiment.run(_eager.replay(graph), args)
-    case = Case(runner, list(args), experiment, noise, eager, eager)
+    compiled = reproducer.probing(graph.device).compile_graph(graph)
+    got, eager = experiment.run(compiled, args), experiment.run(run_eagerly(graph), args)
+    case = Case(compiled, list(args), experiment, noise, eager, eager)
     if case.judge(got):
         case.exact = experiment.run(lambda wide: _InFloat64(graph, wide).finish(), args, widen=True)
     case.fault = case.judge(got)
@@ -101,7 +107,7 @@ def _locate(graph: Graph, args: Sequence[Any], case: Case) -> tuple[Graph, Case]
     """The beginning of the graph that is wrong, and would be right without its last call."""
     right, wrong = 0, graph
     while len(wrong.calls) - right > 1:
-        part = _eager.first_calls(graph, (right + len(wrong.calls)) // 2)
+        part = first_calls(graph, (right + len(wrong.calls)) // 2)
         try:
             shorter = _examine(part, args, is_whole=False)
         except (GcdError, NotDirect):
@@ -115,11 +121,11 @@ def _locate(graph: Graph, args: Sequence[Any], case: Case) -> tuple[Graph, Case]
 
 def _verify(graph: Graph, args: Sequence[Any]) -> None:
     graph = copy.copy(graph)
-    graph.calls = list(map(_without_own_randomness, graph.calls))
+    graph.calls, graph.tracking = list(map(_without_own_randomness, graph.calls)), None
     try:
         case = _examine(graph, args, is_whole=True)
         if not case.fault:
-            _daemon.log.info("gcd: a graph of %d calls agrees with eager", len(graph.calls))
+            log.info("gcd: a graph of %d calls agrees with eager", len(graph.calls))
             return
         part, shortest = _locate(graph, args, case)
     except (RuntimeError, NotDirect) as error:
@@ -129,22 +135,18 @@ def _verify(graph: Graph, args: Sequence[Any]) -> None:
     if part.calls:
         call, what = part.calls[-1], "gradient" if "gradient" in str(shortest.fault) else "value"
         op = str(call.op).removesuffix(".default")
-        lines.append(f"The first wrong {what} is that of {op} ({_places.describe(call.node)})")
+        lines.append(f"The first wrong {what} is that of {op} ({origin_of(call.node)})")
     raise GcdError("\n".join([*lines, reproducer.write(shortest, part)]))
 
 
-class _Verified(Runner):
-    def __init__(self, graph: Graph, *args: Any, **kwargs: Any) -> None:
-        super().__init__(graph, *args, **kwargs)
-        self._unverified: Graph | None = graph
+@dataclass
+class Verified:
+    unverified: Graph | None
+    compiled: GraphFunction
 
     def __call__(self, args: Sequence[Any]) -> Any:
-        if self._unverified:
-            with _private.outside_saved_tensor_hooks():
-                _verify(self._unverified, args)
-            self._unverified = None
-        return super().__call__(args)
-
-
-def runner_type() -> type[Runner]:
-    return _Verified if is_set("GCD_VERIFY") else Runner
+        if self.unverified:
+            with outside_saved_tensor_hooks():
+                _verify(self.unverified, args)
+            self.unverified = None
+        return self.compiled(args)

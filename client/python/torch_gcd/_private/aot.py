@@ -1,32 +1,33 @@
-"""AOTAutograd, and its cache."""
+"""AOTAutograd, and its cache. They are slow to import, and the direct route needs neither."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 from unittest import mock
 
 import torch
-from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_gcd._graph.schemas import SCATTERS
+from torch_gcd._graph.strides import is_expanded
+from torch_gcd._private.ops import backward_definitions
+from torch_gcd._private.partition import partition
 
-class Part(Protocol):
-    """A compiled forward or backward. It can be pickled, and must then be loaded."""
-
-    def __call__(self, args: list[Any]) -> Any: ...
-    def load(self) -> None: ...
+# The cache passes nothing of gcd's to what it has unpickled.
+_loader: ContextVar[Callable[[Any], None]] = ContextVar("loader")
 
 
 class _Code(OutputCode):
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Any) -> None:
         super().__init__()
         self.part = part
         self._boxed_call = True
@@ -38,17 +39,23 @@ class _Code(OutputCode):
         pass
 
     def post_compile(self, *args: Any, **kwargs: Any) -> None:
-        self.part.load()
+        _loader.get()(self.part)
 
     def set_triton_bundle(self, triton_bundle: Any) -> None:
         pass
 
 
+def _scatter_into_copy(op: Any, operand: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of a sum is expanded. Eager gives a scatter into it strides of its own."""
+    return op(operand.clone(), *args, **kwargs) if is_expanded(operand) else NotImplemented
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """The ops of autograd's own formulas, which have no rules, in terms of ops that do."""
-    table = core_aten_decompositions().items()
-    return {op: definition for op, definition in table if "_backward" in op.name()}
+    scatters = (getattr(torch.ops.aten, name).default for name in SCATTERS)
+    return backward_definitions() | {
+        op: functools.partial(_scatter_into_copy, op) for op in scatters
+    }
 
 
 def _saving_outside_tracing() -> AbstractContextManager[Any]:
@@ -57,13 +64,25 @@ def _saving_outside_tracing() -> AbstractContextManager[Any]:
     return mock.patch.object(AOTAutogradCache, "save", staticmethod(save))
 
 
+def _sizes_from_data() -> AbstractContextManager[Any]:
+    """Backward can have them where forward has none, as that of `x[mask] = values` does."""
+    context = TracingContext.try_get()
+    shapes = context.fake_mode.shape_env if context and context.fake_mode else None
+    if not shapes:
+        return nullcontext()
+    allowing = dataclasses.replace(shapes.settings, allow_dynamic_output_shape_ops=True)
+    return mock.patch.object(shapes, "settings", allowing)
+
+
 def compile_parts(
     module: torch.fx.GraphModule,
     inputs: Sequence[Any],
-    compile_part: Callable[[torch.fx.GraphModule, bool], Part],
+    compile_part: Callable[[torch.fx.GraphModule, bool], Any],
+    load_part: Callable[[Any], None],
     cache_tag: str | None,
 ) -> Callable[..., Any]:
-    """`compile_part` is told whether it has backward. Without a tag nothing is cached."""
+    """`compile_part` is told whether it has backward, and `load_part` is given each part that comes
+    from the cache. Without a tag nothing is cached."""
 
     def compile_code(is_backward: bool, graph: torch.fx.GraphModule, _: Any) -> _Code:
         # gcd writes to no saved tensor. Unless that is said, the graph cannot be retained.
@@ -78,23 +97,22 @@ def compile_parts(
         fw_compiler=compiler(False),
         bw_compiler=compiler(True),
         decompositions=_decompositions,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     settings = {
+        "backward_pass_autocast": "off",
         "bundled_autograd_cache": True,
+        "cse": False,  # it makes one tensor of two outputs, and the daemon has its own
         "force_non_lazy_backward_lowering": True,
         "enable_autograd_cache": bool(cache_tag and config.enable_autograd_cache),
         "enable_remote_autograd_cache": False,
     }
     tag = f"{torch.compiler.config.cache_key_tag} {cache_tag}"
     tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
-    with config.patch(settings), tagged, _saving_outside_tracing():
-        return backend(module, inputs)
-
-
-def mutated_inputs(count: int) -> list[int]:
-    """Empty if AOTAutograd merged inputs that alias, for which it has guards of its own."""
-    context = TracingContext.try_get()
-    facts = context.fw_metadata.input_info if context and context.fw_metadata else []
-    return [i for i, fact in enumerate(facts) if fact.mutates_data and len(facts) == count]
+    token = _loader.set(load_part)
+    try:
+        with config.patch(settings), tagged, _saving_outside_tracing(), _sizes_from_data():
+            return backend(module, inputs)
+    finally:
+        _loader.reset(token)

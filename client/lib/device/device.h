@@ -1,0 +1,109 @@
+/* Where plans run: a GPU through the CUDA driver, or the emulator. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "client/include/gcd.h"
+#include "common/dtype.h"
+#include "common/wire.h"
+
+typedef struct gcd_device Device;
+
+/* PyTorch's words, by which batch-size finders know the error. */
+#define GPU_IS_FULL "CUDA out of memory."
+
+typedef struct {
+    void *module, *function;
+} LoadedKernel;
+
+/* `words` holds the kernel's parameters, each of 64 bits, or the table that is its only one. */
+typedef struct {
+    LoadedKernel kernel;
+    int64_t blocks;
+    unsigned threads;
+    uint64_t *words;
+    size_t word_count;
+    bool may_start_early; /* while the kernel before it runs */
+} KernelCall;
+
+typedef struct {
+    void *data;
+    int64_t batch_stride, row_stride, column_stride;
+} Matrix;
+
+/* out[batch, m, n], which is contiguous, = a[batch, m, k] x b[batch, k, n] + bias[n]. */
+typedef struct {
+    DType dtype;
+    int64_t batch, m, n, k;
+    Matrix a, b;
+    void *bias, *out;
+    bool tf32, reduced_precision_sums, f16_accumulation, no_split_k;
+} Product;
+
+/* Memory that a product needs only while it runs. `take` is called at most once. */
+typedef struct Scratch {
+    void *(*take)(struct Scratch *self, size_t bytes, Error *error);
+} Scratch;
+
+/* All but `enter` and `close` must be called between `enter` and `leave`. Only `copy` spoils a
+ * capture that a user has under way. */
+typedef struct {
+    bool (*enter)(Device *device, Error *error);
+    void (*leave)(Device *device);
+    void (*close)(Device *device);
+    bool (*load)(Device *device, Bytes binary, const char *name, const char *nvrtc,
+                 LoadedKernel *kernel, Error *error);
+    void (*unload)(Device *device, LoadedKernel kernel);
+    /* If the stream is being captured, that graph keeps these kernels loaded while it lasts. */
+    bool (*lend)(Device *device, const LoadedKernel *kernels, size_t count, void *stream,
+                 Error *error);
+    bool (*launch)(Device *device, const KernelCall *call, void *stream, Error *error);
+    bool (*multiply)(Device *device, const Product *product, Scratch *scratch, void *stream,
+                     Error *error);
+    /* In the stream's order. */
+    void *(*allocate)(Device *device, size_t bytes, void *stream, Error *error);
+    void (*release)(Device *device, void *memory, void *stream);
+    /* In no stream's order: giving it back waits for the work that has been queued. */
+    void *(*reserve)(Device *device, size_t bytes);
+    void (*give_back)(Device *device, void *memory);
+    bool (*queue_copy)(Device *device, void *to, const void *from, size_t bytes, void *stream,
+                       Error *error);
+    /* Waits for all the device's work, then copies in either direction. */
+    bool (*copy)(Device *device, void *to, const void *from, size_t bytes, Error *error);
+
+    /* A number that no other stream has or will have. False while the stream is being captured. */
+    bool (*identify)(Device *device, void *stream, uint64_t *id);
+    /* In between, work for the side stream does not run but goes into the graph, with its addresses
+     * as they are. The graph is NULL on failure. */
+    bool (*begin_capture)(Device *device, Error *error);
+    void *(*end_capture)(Device *device, Error *error);
+    bool (*replay)(Device *device, void *graph, void *stream, Error *error);
+    void (*forget)(Device *device, void *graph);
+
+    /* A place in a stream's work, or NULL. None of these waits for the device. */
+    void *(*mark)(Device *device, void *stream);
+    bool (*has_reached)(Device *device, void *mark);
+    /* Of two that it has reached. Negative on failure. */
+    double (*seconds_between)(Device *device, void *start, void *end);
+    void (*unmark)(Device *device, void *mark);
+} DeviceMethods;
+
+struct gcd_device {
+    const DeviceMethods *methods;
+    char target[16];
+    void *side_stream;
+    pthread_mutex_t *capturing; /* over the side stream; one for all who have opened this GPU */
+    pthread_mutex_t sharing;    /* over the shares */
+    struct Share *shares;
+};
+
+/* Points `parameters`, which has room for MAX_PARAMETERS, at the call's words. */
+static inline void **kernel_parameters(const KernelCall *call, void **parameters) {
+    for (size_t i = 0; i < call->word_count && i < MAX_PARAMETERS; i++)
+        parameters[i] = &call->words[i];
+    return parameters;
+}
+
+Device *device_open_cuda(int ordinal, Error *error);
+Device *device_open_emulator(Error *error);

@@ -1,0 +1,1 @@
+"""The route through AOTAutograd, which hands over forward and backward as graphs of plain ops."""

@@ -1,0 +1,80 @@
+"""Edits Dynamo's graph where PyTorch would trace something other than what eager does.
+
+Both routes take the edited graph. In eager it does just what the original does.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_gcd._dynamo.higher_order import HANDLERS, bodies_of
+from torch_gcd._dynamo.nodes import argument, example, is_idle_dropout, itself, name_of
+from torch_gcd._graph.schemas import SCATTERS
+from torch_gcd._graph.strides import is_expanded
+from torch_gcd._private.fakes import renew_examples
+from torch_gcd._private.tensors import memory_format_of
+
+
+def _keep_operand_of_idle_dropout(node: torch.fx.Node) -> None:
+    """It is traced as a copy, so a later write would miss the operand."""
+    if is_idle_dropout(node):
+        node.target, node.args, node.kwargs = itself, (argument(node, 0, "input"),), {}
+
+
+def _copy_expanded_operand(node: torch.fx.Node) -> bool:
+    """A scatter's result is traced with its operand's strides. Eager drops them if one is 0."""
+    operand = argument(node, 0, "input") if name_of(node) in SCATTERS else None
+    if not (operand and is_expanded(example(operand))):
+        return False
+    with node.graph.inserting_before(node):
+        copy = node.graph.call_method("clone", (operand,))
+    copy.meta = dict(node.meta)
+    node.update_arg(0, copy) if node.args else node.update_kwarg("input", copy)
+    return True
+
+
+def _keep_channels_last(node: torch.fx.Node) -> bool:
+    """Upsampling in three dimensions is traced with a row-major result."""
+    if name_of(node) != "interpolate" and "upsample" not in name_of(node):
+        return False
+    layout = memory_format_of(example(argument(node, 0, "input")))
+    if layout != torch.channels_last_3d or example(node).is_contiguous(memory_format=layout):
+        return False
+    with node.graph.inserting_after(node):
+        kept = node.graph.call_method("contiguous", (node,), {"memory_format": layout})
+    kept.meta = dict(node.meta)
+    node.replace_all_uses_with(kept, lambda user: user is not kept)
+    return True
+
+
+def _fill_diagonal_through_a_view(node: torch.fx.Node) -> bool:
+    """It is traced at one offset in its operand's storage."""
+    if name_of(node) != "fill_diagonal_" or argument(node, 2, "wrap") or example(node).dim() != 2:
+        return False
+    matrix = argument(node, 0, "self")
+    with node.graph.inserting_before(node):
+        diagonal = node.graph.call_method("diagonal", (matrix,))
+        fill = node.graph.call_method("fill_", (diagonal, argument(node, 1, "fill_value")))
+    diagonal.meta, fill.meta = dict(node.meta), dict(node.meta)
+    node.op, node.target, node.args, node.kwargs = "call_function", itself, (matrix,), {}
+    return True
+
+
+def _correct(module: torch.fx.GraphModule) -> bool:
+    """Whether the example values are out of date."""
+    changed = False
+    for node in list(module.graph.nodes):
+        if node.target in HANDLERS:
+            changed |= any(list(map(_correct, bodies_of(node))))
+        elif node.op in ("call_function", "call_method"):
+            _keep_operand_of_idle_dropout(node)
+            changed |= _copy_expanded_operand(node) or _keep_channels_last(node)
+            changed |= _fill_diagonal_through_a_view(node)
+    module.recompile()
+    return changed
+
+
+def correct(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
+    if _correct(module):
+        renew_examples(module, inputs)

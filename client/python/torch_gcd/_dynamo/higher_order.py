@@ -1,0 +1,72 @@
+"""The higher-order ops that the direct route takes: those that are given graphs, their *bodies*."""
+
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from torch_gcd._private.dynamo import APPLY_FUNCTION, CHECKPOINT, NESTED_REGION, contexts_of
+from torch_gcd._private.ops import HigherOrderOperator
+
+
+class Recorder(Protocol):
+    """What a handler may ask of the recorder."""
+
+    def run(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any: ...
+    def recomputing(self, contexts: Callable[[], Any] | None) -> AbstractContextManager[None]: ...
+    def apply_function(
+        self, bodies: list[torch.fx.GraphModule], args: Sequence[Any], constant: Container[int]
+    ) -> Any: ...
+
+
+Bodies = list[torch.fx.GraphModule]
+
+
+class Handler(NamedTuple):
+    accepts: Callable[[torch.fx.Node], bool]
+    # It is given the bodies and the call's other arguments, and gives the call's result.
+    record: Callable[[Recorder, Bodies, Sequence[Any], dict[str, Any]], Any]
+
+
+def _record_checkpoint(recorder: Recorder, bodies: Bodies, args: Any, kwargs: Any) -> Any:
+    with recorder.recomputing(contexts_of(bodies[0])):
+        return recorder.run(bodies[0], args)
+
+
+def _record_region(recorder: Recorder, bodies: Bodies, args: Any, kwargs: Any) -> Any:
+    """Its layers' kernels are compiled once in any case."""
+    return recorder.run(bodies[0], args[1:])
+
+
+def _is_plain_function(node: torch.fx.Node) -> bool:
+    """Later releases of PyTorch may say more, as of inputs that forward has marked as dirty."""
+    known = ("non_differentiable_idx", "saved_for_backward_idx")
+    return all(name in known or not given for name, given in node.kwargs.items())
+
+
+def _record_function(recorder: Recorder, bodies: Bodies, args: Any, kwargs: Any) -> Any:
+    return recorder.apply_function(bodies, args, kwargs["non_differentiable_idx"])
+
+
+HANDLERS: dict[Any, Handler] = {
+    APPLY_FUNCTION: Handler(_is_plain_function, _record_function),
+    CHECKPOINT: Handler(lambda node: True, _record_checkpoint),
+    NESTED_REGION: Handler(lambda node: True, _record_region),
+}
+
+
+def bodies_of(node: torch.fx.Node) -> list[torch.fx.GraphModule]:
+    """They are a call's first arguments."""
+    if not isinstance(node.target, HigherOrderOperator):
+        return []
+    names = (x.target for x in node.args if isinstance(x, torch.fx.Node) and x.op == "get_attr")
+    found = (getattr(node.graph.owning_module, str(name), None) for name in names)
+    return [body for body in found if isinstance(body, torch.fx.GraphModule)]
+
+
+def handler_of(node: Any) -> Handler | None:
+    """None if the node is no such call, or one that the direct route cannot take."""
+    is_call = isinstance(getattr(node, "target", None), HigherOrderOperator)
+    handler = HANDLERS.get(node.target) if is_call else None
+    return handler if handler and handler.accepts(node) else None

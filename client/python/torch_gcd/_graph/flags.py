@@ -1,0 +1,42 @@
+"""PyTorch's global settings that change how a graph computes, as lines of its text."""
+
+import torch
+
+from torch_gcd._graph.graph import DTYPES
+from torch_gcd._graph.trees import leaves
+from torch_gcd._private.dynamo import guard_fp16_accumulation, memory_budget
+
+
+def _of_products() -> list[str]:
+    matmul = torch.backends.cuda.matmul
+    f16 = matmul.allow_fp16_reduced_precision_reduction
+    bf16 = matmul.allow_bf16_reduced_precision_reduction
+    holds = {
+        "allow tf32": matmul.fp32_precision == "tf32",
+        "allow reduced_precision_sums": f16 and bf16,
+        "allow reduced_precision_f16_sums": f16 and not bf16,
+        "allow reduced_precision_bf16_sums": bf16 and not f16,
+        "allow f16_accumulation": matmul.allow_fp16_accumulation,
+        "require no_f16_split_k": not matmul.allow_fp16_reduced_precision_reduction_split_k,
+        "require no_bf16_split_k": not matmul.allow_bf16_reduced_precision_reduction_split_k,
+    }
+    return [line for line in holds if holds[line]]
+
+
+def math_flags(device: torch.device) -> list[str]:
+    lines = _of_products() if device.type == "cuda" else []
+    if torch.are_deterministic_algorithms_enabled():
+        lines.append("require determinism")
+    return [*lines, f"default {DTYPES[torch.get_default_dtype()]}"]
+
+
+def budget_lines() -> list[str]:
+    budget = memory_budget()
+    return [f"save {min(round(budget * 100), 99)} percent"] if budget < 1 else []
+
+
+def guard_math_flags(graph: torch.fx.Graph) -> None:
+    """Dynamo compiles again when any of these settings changes, but for one."""
+    examples = leaves([node.meta.get("example_value") for node in graph.nodes])
+    if any(isinstance(x, torch.Tensor) and x.dtype == torch.float16 for x in examples):
+        guard_fp16_accumulation()

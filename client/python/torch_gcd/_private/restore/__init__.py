@@ -1,0 +1,1 @@
+"""Dynamo's internals, as restoring needs them. Only the releases in _frames.py import these."""

@@ -1,0 +1,80 @@
+"""Facts about what a graph calls. Dynamo does not look inside those functions, but the recorder
+runs them, and they may have been patched."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_gcd._dynamo.hidden import is_hidden
+from torch_gcd._private.dynamo import contexts_of
+from torch_gcd._private.ops import HigherOrderOperator
+from torch_gcd._private.restore.state import NAMESPACES
+from torch_gcd._restore.code import is_users, words_in
+from torch_gcd._restore.describe import C_CALLABLES, OPS, Describer
+from torch_gcd._restore.entry import Doubt
+from torch_gcd._restore.gather import Gatherer
+
+_PYTORCHS_OPS = ("aten", "prim", "prims", "_c10d_functional")
+_FOLLOWED = {space.__name__ for space in NAMESPACES}
+
+
+def _nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            if contexts_of(part):
+                raise Doubt("its graph has a checkpoint whose policy may change")
+            if any(map(is_hidden, part.graph.nodes)):
+                raise Doubt("its graph runs code that Dynamo has not read")
+            yield from part.graph.nodes
+
+
+def _require_stock(name: str, value: Any) -> None:
+    """Nothing notes what the user's code reads while it really runs."""
+    if isinstance(value, OPS):
+        is_stock = str(value).partition(".")[0] in _PYTORCHS_OPS
+        if not (is_stock or isinstance(value, HigherOrderOperator)):
+            raise Doubt(f"its graph calls the custom op {value}, whose definition may change")
+        return
+    (describer := Describer()).roughly(value)
+    is_known = isinstance(value, (type, types.FunctionType, *C_CALLABLES)) or not callable(value)
+    if not is_known or any(map(is_users, describer.codes.values())):
+        raise Doubt(f"its graph may call {name}, which is not PyTorch's own")
+
+
+class _Walk:
+    def __init__(self, gatherer: Gatherer) -> None:
+        self.gatherer = gatherer
+        self.names: set[str] = set()
+
+    def visit(self, name: str, value: Any) -> None:
+        _require_stock(name, value)
+        if type(value) is types.FunctionType and value.__globals__["__name__"] in _FOLLOWED:
+            self.follow(words_in(value.__code__))
+
+    def follow(self, names: set[str]) -> None:
+        """Any of the names may be that of a function or of a method."""
+        fresh, locator = sorted(filter(str.isidentifier, names - self.names)), self.gatherer.locator
+        self.names.update(fresh)
+        for name in fresh:
+            self.visit(f"Tensor.{name}", vars(torch.Tensor).get(name))
+            for space in NAMESPACES:
+                if callable(value := vars(space).get(name)) and not isinstance(value, type):
+                    place = locator.add(locator.of_module(space.__name__), f"getattr(v, {name!r})")
+                    self.gatherer.add("outline", place)
+                    self.visit(f"{space.__name__}.{name}", value)
+
+
+def add_facts_beneath(gatherer: Gatherer, module: torch.fx.GraphModule) -> None:
+    walk, nodes = _Walk(gatherer), list(_nodes(module))
+    gatherer.add_object(torch.Tensor)
+    for target in dict.fromkeys(node.target for node in nodes if node.op == "call_function"):
+        walk.visit(getattr(target, "__name__", "a function"), target)
+        gatherer.add_object(target)
+    walk.follow({str(node.target) for node in nodes if node.op == "call_method"})
+    for space in NAMESPACES:  # one that is added later could hide another
+        gatherer.add("functions", gatherer.locator.of_module(space.__name__), sorted(walk.names))
+    for name, method in vars(torch.Tensor).items():
+        if name in gatherer.words or (name.startswith("__") and callable(method)):
+            _require_stock(f"Tensor.{name}", method)

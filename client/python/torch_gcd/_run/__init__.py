@@ -1,0 +1,1 @@
+"""A compiled graph, and what happens at each call of it."""

@@ -1,0 +1,101 @@
+"""options={"wait": False}: a graph runs uncompiled until the daemon has compiled its kernels."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.module_tracker import ModuleTracker
+
+from torch_gcd import _daemon, _native, _stats
+from torch_gcd._daemon import Program
+from torch_gcd._errors import GcdError, fall_back
+from torch_gcd._install import nvrtc_dir
+from torch_gcd._private.modes import is_inside_function
+
+
+class Pending:
+    """A program whose plan is known, and whose kernels a thread is waiting for.
+
+    The thread loads nothing: on a GPU that could spoil another's capture, or meet a collective.
+    """
+
+    def __init__(self, program: Program, source: str, device: torch.device) -> None:
+        self._program, self._device = program.handle, device
+        self._request = source, program.summary["target"], nvrtc_dir()
+        self._compiled: object = None
+        self._error: _native.Error | None = None
+        self._threads: dict[int, threading.Thread] = {}
+
+    def start(self) -> threading.Thread | None:
+        """Gives the thread, or None once the answer is there. A forked child asks again."""
+        if self._compiled or self._error:
+            return None
+        if not (thread := self._threads.get(os.getpid())):
+            thread = threading.Thread(target=self._ask, name="gcd", daemon=True)
+            thread.start()
+            self._threads[os.getpid()] = thread
+        return thread
+
+    def _ask(self) -> None:
+        try:
+            self._compiled, _ = _native.compile(None, *self._request)
+        except _native.Error as error:
+            self._error = error
+
+    def is_ready(self) -> bool:
+        thread = self.start()
+        return not (thread and thread.is_alive())
+
+    def load(self) -> None:
+        """Waits if need be. Afterwards the program can run."""
+        with _stats.timed("request"):
+            if thread := self.start():
+                thread.join()
+        if self._error:
+            raise _daemon.translate(self._error)
+        with _stats.timed("load"), _daemon.translating_errors():
+            _native.adopt(self._program, self._compiled, _daemon.open_device(self._device))
+
+
+def _may_be_repeated() -> bool:
+    """Whether checkpointing may run this call again, or is doing so. Both runs must save the same
+    tensors and draw the same random numbers, which eager and compiled code do not."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return is_inside_function() or ModuleTracker().is_bw
+    except RuntimeError:  # such hooks are active
+        return True
+
+
+class Switch:
+    """Calls `eager` while any of the programs behind `compiled` is pending."""
+
+    def __init__(
+        self,
+        eager: Callable[..., Any],
+        compiled: Callable[..., Any],
+        pending: list[Pending],
+    ) -> None:
+        self._eager, self._chosen, self._pending = eager, compiled, list(pending)
+        self._locks: dict[int, threading.Lock] = {}  # by process: a child may inherit one locked
+
+    def _switch_over(self) -> None:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            try:
+                while self._pending:
+                    self._pending[-1].load()
+                    self._pending.pop()
+            except GcdError as error:
+                fall_back(error)
+                self._chosen = self._eager
+                self._pending.clear()
+
+    def __call__(self, *args: Any) -> Any:
+        if self._pending:
+            if not (all(part.is_ready() for part in self._pending) or _may_be_repeated()):
+                _stats.add("early_calls")
+                return self._eager(*args)
+            self._switch_over()
+        return self._chosen(*args)

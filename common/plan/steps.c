@@ -1,0 +1,40 @@
+#include "common/plan/plan.h"
+
+typedef struct {
+    void (*visit)(void *context, BufferAccess access);
+    void *context;
+} Visitor;
+
+static void visit_views(Visitor v, View *const *views, size_t count, AccessKind kind) {
+    for (size_t i = 0; i < count; i++)
+        v.visit(v.context, (BufferAccess){views[i]->buffer, kind, views[i]});
+}
+
+static void visit_launch(Visitor v, const Gcd__Launch *launch) {
+    for (size_t k = 0; k < launch->n_parts; k++)
+        for (size_t i = 0; i < launch->parts[k]->n_buffers; i++)
+            v.visit(v.context, (BufferAccess){launch->parts[k]->buffers[i], ACCESS_USE});
+}
+
+static void visit_matmul(Visitor v, const Gcd__Matmul *m) {
+    visit_views(v, (View *[]){m->a, m->b, m->out, m->bias}, m->bias ? 4 : 3, ACCESS_USE);
+}
+
+void step_visit_buffers(const Step *step, void (*visit)(void *context, BufferAccess access),
+                        void *context) {
+    Visitor v = {visit, context};
+    switch (step_kind(step)) {
+    case STEP_ALLOCATE: visit(context, (BufferAccess){step->allocate, ACCESS_ALLOCATE}); break;
+    case STEP_FREE: visit(context, (BufferAccess){step->free, ACCESS_FREE}); break;
+    case STEP_LAUNCH: visit_launch(v, step->launch); break;
+    case STEP_MATMUL: visit_matmul(v, step->matmul); break;
+    case STEP_LIBRARY:
+        visit_views(v, step->library->operands, step->library->n_operands, ACCESS_USE);
+        visit_views(v, step->library->results, step->library->n_results, ACCESS_RESULT);
+        break;
+    case STEP_OPAQUE:
+        visit_views(v, step->opaque->operands, step->opaque->n_operands, ACCESS_USE);
+        visit_views(v, step->opaque->results, step->opaque->n_results, ACCESS_RESULT);
+        break;
+    }
+}

@@ -1,0 +1,44 @@
+/* Which loads and stores are *packs*: several neighbouring elements in one aligned access. */
+#include "daemon/compiler/emit/emitter.h"
+
+bool emitter_is_aligned(const Emitter *e, const Node *node) {
+    int before = e->ir->is_backward ? (int)e->ir->session->graph->n_inputs : 0;
+    return ir_input_of(node) < 0 ||
+           session_input_is_aligned(e->ir->session, before + ir_input_of(node));
+}
+
+/* `along` runs over the elements of a pack, and has the flag `uses`. */
+static const Expr *find_pack(const Emitter *e, const Node *node, const Expr *address,
+                             const Scalar *mask, const Expr *along, unsigned uses) {
+    if (expr_is(along, 0) || (mask && (mask->uses & uses)) || !emitter_is_aligned(e, node))
+        return NULL;
+    const Expr *first = expr_sub(address, along);
+    return !(first->uses & uses) && expr_is_multiple(first, along->max + 1) ? first : NULL;
+}
+
+const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr *address,
+                                 const Scalar *mask) {
+    return find_pack(e, node, address, mask, e->geometry.l, USES_LANE);
+}
+
+const Expr *emitter_turns_address(const Emitter *e, const Scalar *load) {
+    bool is_square = load->kind == SCALAR_LOAD && (load->uses & USES_LANE) &&
+                     !emitter_pack_address(e, load->source, load->index, load->mask);
+    return is_square ? find_pack(e, load->source, load->index, load->mask, e->geometry.c, USES_STEP)
+                     : NULL;
+}
+
+const Expr *emitter_store_address(const Emitter *e, const Member *member) {
+    return member->is_term ? NULL : emitter_pack_address(e, member->node, member->address, NULL);
+}
+
+bool emitter_has_packs(const Emitter *e) {
+    EACH (scalar, e->body->scalars)
+        if (scalar->kind == SCALAR_LOAD &&
+            emitter_pack_address(e, scalar->source, scalar->index, scalar->mask))
+            return true;
+    EACH (member, e->body->members)
+        if (e->body->f->of[member->node->id].escapes && emitter_store_address(e, member))
+            return true;
+    return false;
+}

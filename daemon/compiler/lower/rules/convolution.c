@@ -1,0 +1,98 @@
+/* Convolution: by the host's library, or else as a matrix product. */
+#include "daemon/compiler/lower/window.h"
+
+/* Operands: the result, the input and the weight. The library gives all three one memory format. */
+static Node *convolution_gradient(Pullback *d, int operand) {
+    Node *output = d->node->operands[0], *step = output->operands[0];
+    if (!operand)
+        return NULL;
+    if (!d->shared) {
+        Gcd__Library *library = arena_copy(d->ir->arena, step->with.library, sizeof *library);
+        library->backward = true;
+        Node *operands[] = {ir_pin(d->ir, d->g, output->strides), step->operands[0],
+                            step->operands[1]};
+        d->shared = ir_library(d->ir, library, 3, operands);
+    }
+    const Node *x = d->node->operands[operand];
+    Order order = order_row_major();
+    int last = x->sizes.rank - 1;
+    if (last > 2 && expr_is(output->strides.at[1], 1) && !expr_is(output->strides.at[last], 1))
+        for (int i = 1; i <= last; i++)
+            order.at[i] = i % last + 1;
+    return ir_result(d->ir, d->shared, operand - 1, x->dtype, x->sizes,
+                     dims_dense(&x->sizes, order));
+}
+
+static Node *library_convolution(CallSite *s, const Window *w, int64_t groups, Layout result) {
+    Arena *arena = s->ir->arena;
+    Gcd__Library *library = MESSAGE(arena, library);
+    Amounts lists[] = {w->stride, w->padding, w->dilation,
+                       arg_amounts(s, 7, w->rank, uniform(0), 0)};
+    ADD(arena, library, integers, arg_bool(s, 6, false));
+    ADD(arena, library, integers, groups);
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        for (int d = 0; d < w->rank; d++)
+            ADD(arena, library, integers, lists[i].at[d]);
+    Node *operands[] = {NULL, arg_pinned(s, 0), arg_pinned(s, 1)};
+    Node *step = ir_library(s->ir, library, 2, operands + 1);
+    operands[0] = ir_result(s->ir, step, 0, result.dtype, result.sizes, result.strides);
+    return ir_derived(s->ir, (Attributes){.derivative = convolution_gradient}, 3, operands);
+}
+
+/* Each group's weights times the matrix whose columns are its windows. */
+static Node *product_convolution(CallSite *s, Node *x, Node *weight, Window *w, int64_t groups) {
+    Ir *ir = s->ir;
+    if (arg_bool(s, 6, false))
+        UNSUPPORTED(s, "a transposed convolution needs PyTorch");
+    if (x->sizes.at[1] != expr_times(weight->sizes.at[1], groups) ||
+        !expr_is_multiple(weight->sizes.at[0], groups))
+        INVALID(s, "the channels of %s do not fit the weight %s", dims_text(ir->arena, &x->sizes),
+                dims_text(ir->arena, &weight->sizes));
+    Order order = order_row_major();
+    for (int d = 0; d < w->rank; d++) {
+        const Expr *size = weight->sizes.at[2 + d];
+        if (!expr_is_constant(size) || size->min < 1 || size->min > MAX_AMOUNT)
+            UNSUPPORTED(s, "the kernel's size is symbolic, 0 or too large");
+        w->kernel.at[d] = size->min;
+        order.at[2 + d] = 2 + w->rank + d;
+        order.at[2 + w->rank + d] = 2 + d;
+    }
+    Node *all = windows(s, x, w, (Number){0});
+    Dims places = dims_range(&all->sizes, 2, 2 + w->rank);
+    Dims taps = dims_range(&weight->sizes, 1, 2 + w->rank);
+    const Expr *g = ir_int(ir, groups), *k = dims_product(ir->algebra, &taps), *n = x->sizes.at[0];
+    Node *columns = ir_reshape(ir, ir_permute(ir, all, order),
+                               DIMS(n, g, k, dims_product(ir->algebra, &places)));
+    Node *rows = ir_reshape(ir, weight, DIMS(g, expr_div(weight->sizes.at[0], g), k));
+    return ir_reshape(ir, formula_product(s, rows, columns, NULL),
+                      dims_join(&DIMS(n, weight->sizes.at[0]), &places));
+}
+
+/* The bias is added apart, as in eager, where it fuses with what follows. */
+static Node *convolution(CallSite *s) {
+    Node *x = arg_tensor(s, 0), *weight = arg_tensor(s, 1), *bias = arg_optional(s, 2), *result;
+    Window w = {weight->sizes.rank - 2};
+    if (w.rank < 1 || w.rank > MAX_SPATIAL || x->sizes.rank != weight->sizes.rank)
+        INVALID(s, "input and weight must have one rank, from 3 to 5");
+    w.stride = arg_amounts(s, 3, w.rank, uniform(1), 1);
+    w.padding = arg_amounts(s, 4, w.rank, uniform(0), 0);
+    w.dilation = arg_amounts(s, 5, w.rank, uniform(1), 1);
+    int64_t groups = arg_amounts(s, 8, 1, uniform(1), 1).at[0];
+    Layout stated;
+    if (s->ir->session->options->hosted && site_stated(s, &stated) &&
+        stated.sizes.rank == x->sizes.rank)
+        result = library_convolution(s, &w, groups, stated);
+    else
+        result = product_convolution(s, x, weight, &w, groups);
+    if (!bias)
+        return result;
+    Dims channels = dims_filled(w.rank + 1, ir_int(s->ir, 1));
+    channels.at[0] = result->sizes.at[1];
+    bias = widen(s, ir_reshape(s->ir, cast(s, bias, result->dtype), channels));
+    return cast(s, op2(s, OP_ADD, widen(s, result), bias), result->dtype);
+}
+
+const Rule convolution_rules[] = {
+    {"convolution", 9, convolution, .flags = IS_LIBRARY},
+    {0},
+};

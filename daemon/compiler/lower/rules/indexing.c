@@ -1,0 +1,205 @@
+/* Ops that read or write the elements that tensors of indices name. Every index is checked. */
+#include "daemon/compiler/lower/rule.h"
+
+/* One index for each of a tensor's dimensions, which all broadcast to `sizes`. */
+typedef struct {
+    Dims sizes;
+    Node *indices[MAX_DIMS];
+} Selection;
+
+static Node *checked(CallSite *s, Node *index, const Expr *size, bool wraps) {
+    if (index->dtype != I64 && index->dtype != I32)
+        UNSUPPORTED(s, "an index is of %s", dtype_info(index->dtype)->name);
+    index = cast(s, index, I64);
+    if (wraps)
+        index =
+            where(s, opk(s, OP_LT, index, 0), op2(s, OP_ADD, index, ir_size(s->ir, size)), index);
+    return ir_check(s->ir, index, size);
+}
+
+/* x[..., indices, ...]: indices[d] is NULL where dimension d is kept. The indices' common sizes
+ * take their place if they are neighbours, and otherwise come first. */
+static Selection select_by(CallSite *s, Node *x, Node *const *indices, bool wraps) {
+    Dims common = {0};
+    Axes indexed = 0;
+    for (int d = 0; d < x->sizes.rank; d++) {
+        if (indices[d])
+            common = ir_broadcast_sizes(s->ir, &common, &indices[d]->sizes);
+        indexed |= (Axes)(indices[d] != NULL) << d;
+    }
+    if (!indexed)
+        INVALID(s, "it needs an index");
+    Axes run = indexed >> __builtin_ctz(indexed);
+    int before = run & (run + 1) ? 0 : __builtin_ctz(indexed);
+    Dims sizes = dims_select(&x->sizes, ~indexed);
+    int after = sizes.rank - before;
+    for (int k = 0; k < common.rank; k++)
+        dims_insert(&sizes, before + k, common.at[k]);
+
+    Selection selection = {sizes};
+    Node **all = selection.indices;
+    for (int d = 0, kept = 0; d < x->sizes.rank; d++) {
+        if (indices[d]) {
+            all[d] = checked(s, indices[d], x->sizes.at[d], wraps);
+            for (int k = 0; k < after; k++)
+                all[d] = ir_unsqueeze(s->ir, all[d], all[d]->sizes.rank);
+        } else {
+            all[d] = ir_iota(s->ir, sizes, kept < before ? kept : kept + common.rank);
+            kept++;
+        }
+    }
+    return selection;
+}
+
+/* Along the dimension in argument 1, by the vector in argument 2. */
+static Selection select_slices(CallSite *s, Node *x, bool wraps) {
+    Node *index = arg_tensor(s, 2), *indices[MAX_DIMS] = {0};
+    if (index->sizes.rank > 1)
+        INVALID(s, "the index must be a vector");
+    indices[arg_dim(s, 1, x->sizes.rank, 0)] =
+        ir_reshape(s->ir, index, DIMS(ir_numel(s->ir, index)));
+    return select_by(s, x, indices, wraps);
+}
+
+/* By the list in argument 1. */
+static Selection select_advanced(CallSite *s, Node *x) {
+    Node *indices[MAX_DIMS] = {0};
+    Nodes given = arg_tensors(s, 1, true);
+    if (given.count > (size_t)x->sizes.rank)
+        INVALID(s, "%zu indices are too many for rank %d", given.count, x->sizes.rank);
+    EACH (index, given)
+        indices[index_at] = index;
+    return select_by(s, x, indices, true);
+}
+
+/* Along the dimension in argument 1, by the tensor of x's rank in argument 2. */
+static Selection select_elements(CallSite *s, Node *x) {
+    Node *index = arg_tensor(s, 2);
+    int dim = arg_dim(s, 1, x->sizes.rank, 0);
+    if (index->sizes.rank != x->sizes.rank || !x->sizes.rank)
+        INVALID(s, "the index must have the input's rank, which must not be 0");
+    Selection selection = {index->sizes};
+    for (int d = 0; d < x->sizes.rank; d++) {
+        if (d != dim && !expr_proves_le(index->sizes.at[d], x->sizes.at[d]))
+            INVALID(s, "the index is larger than the input in dimension %d", d);
+        selection.indices[d] =
+            d == dim ? checked(s, index, x->sizes.at[d], false) : ir_iota(s->ir, index->sizes, d);
+    }
+    return selection;
+}
+
+static Node *take(CallSite *s, Node *x, Selection selection) {
+    return ir_gather(s->ir, x, selection.sizes, selection.indices);
+}
+
+/* `combiner` is OP_ADD or OP_COPY. Sums are made in 32 bits or more, and rounded once. */
+static Node *put(CallSite *s, Op combiner, Node *x, Selection selection, Node *values) {
+    DType dtype = x->dtype, work = combiner == OP_COPY ? dtype : dtype_widened(dtype);
+    if (values->dtype != dtype)
+        INVALID(s, "the values must be of %s", dtype_info(dtype)->name);
+    if (combiner == OP_ADD && dtype_info(work)->bytes < 4)
+        work = I32;
+    values = ir_expand(s->ir, cast(s, values, work), selection.sizes);
+    return cast(s, ir_scatter(s->ir, combiner, cast(s, x, work), values, selection.indices), dtype);
+}
+
+static Node *embedding(CallSite *s) {
+    Node *table = arg_tensor(s, 0);
+    if (table->sizes.rank != 2)
+        INVALID(s, "the table must have two dimensions");
+    Node *index = arg_tensor(s, 1),
+         *rows = take(s, table, select_by(s, table, (Node *[MAX_DIMS]){index}, false));
+    if (s->lineage && (arg_bool(s, 3, false) || arg_bool(s, 4, false)))
+        UNSUPPORTED(s, "its gradient is sparse, or scaled by frequency");
+    const Expr *padding = arg_size(s, 2, ir_int(s->ir, -1));
+    if (expr_is(padding, -1))
+        return rows;
+    Node *learns = op2(s, OP_NE, cast(s, index, I64), ir_size(s->ir, padding));
+    return site_slope(s, rows, rows, NULL, ir_unsqueeze(s->ir, learns, index->sizes.rank));
+}
+
+static Node *index_select(CallSite *s) {
+    Node *x = arg_tensor(s, 0);
+    return take(s, x, select_slices(s, x, false));
+}
+
+static Node *advanced_index(CallSite *s) {
+    Node *x = arg_tensor(s, 0);
+    return take(s, x, select_advanced(s, x));
+}
+
+static Node *gather(CallSite *s) {
+    Node *x = arg_tensor(s, 0);
+    if (s->lineage && arg_bool(s, 3, false))
+        UNSUPPORTED(s, "its gradient is sparse");
+    return take(s, x, select_elements(s, x));
+}
+
+static Node *index_write(CallSite *s) {
+    Node *x = arg_tensor(s, 0), *values = arg_tensor(s, 3);
+    Selection selection = select_slices(s, x, false);
+    if (!arg_is_none(s, 4) && (arg_is_symbolic(s, 4) || arg_real(s, 4, 1) != 1))
+        values = cast(s, mul(s, widen(s, values), arg_operand(s, 4, x->dtype)), x->dtype);
+    return put(s, s->rule->op, x, selection, values);
+}
+
+/* By way of a mask, so that an index which repeats counts once in the value's gradient. */
+static Node *index_fill(CallSite *s) {
+    Node *x = arg_tensor(s, 0);
+    int dim = arg_dim(s, 1, x->sizes.rank, 0);
+    Dims sizes = dims_filled(x->sizes.rank, ir_int(s->ir, 1));
+    sizes.at[dim] = x->sizes.at[dim];
+    Node *none = ir_constant(s->ir, BOOL, sizes, (Number){0}),
+         *yes = ir_constant(s->ir, BOOL, (Dims){0}, number_of(BOOL, 1));
+    return where(s, put(s, OP_COPY, none, select_slices(s, none, true), yes),
+                 arg_as(s, 3, x->dtype), x);
+}
+
+/* x[mask] = value, which needs no count of the mask. */
+static Node *put_by_mask(CallSite *s, Node *x, Node *mask, Node *value, bool adds) {
+    Dims leading = dims_range(&x->sizes, 0,
+                              mask->sizes.rank < x->sizes.rank ? mask->sizes.rank : x->sizes.rank);
+    if (!dims_equal(&leading, &mask->sizes) || value->sizes.rank || value->dtype != x->dtype)
+        UNSUPPORTED(s, "it writes more than one value by a mask");
+    while (mask->sizes.rank < x->sizes.rank)
+        mask = ir_unsqueeze(s->ir, mask, mask->sizes.rank);
+    return where(s, mask,
+                 adds ? cast(s, op2(s, OP_ADD, widen(s, x), widen(s, value)), x->dtype) : value, x);
+}
+
+static Node *index_put(CallSite *s) {
+    Node *x = arg_tensor(s, 0), *values = arg_tensor(s, 2);
+    Nodes given = arg_tensors(s, 1, true);
+    bool adds = arg_bool(s, 3, false);
+    if (given.count == 1 && given.at[0] && given.at[0]->dtype == BOOL)
+        return put_by_mask(s, x, given.at[0], values, adds);
+    return put(s, adds ? OP_ADD : OP_COPY, x, select_advanced(s, x), values);
+}
+
+static Node *scatter(CallSite *s) {
+    Node *x = arg_tensor(s, 0),
+         *values = arg_is_tensor(s, 3) ? arg_tensor(s, 3) : arg_as(s, 3, x->dtype);
+    Selection selection = select_elements(s, x);
+    for (int d = 0; d < values->sizes.rank; d++) {
+        if (values->sizes.rank != x->sizes.rank ||
+            !expr_proves_le(selection.sizes.at[d], values->sizes.at[d]))
+            INVALID(s, "the values must be at least as large as the index");
+        values =
+            ir_slice(s->ir, values, d, ir_int(s->ir, 0), selection.sizes.at[d], ir_int(s->ir, 1));
+    }
+    return put(s, s->rule->op, x, selection, values);
+}
+
+const Rule indexing_rules[] = {
+    {"embedding", 5, embedding},
+    {"index_select", 3, index_select},
+    {"index.Tensor _unsafe_index.Tensor", 2, advanced_index},
+    {"gather", 4, gather},
+    {"index_add", 5, index_write, OP_ADD},
+    {"index_copy", 4, index_write, OP_COPY},
+    {"index_fill.int_Scalar index_fill.int_Tensor", 4, index_fill},
+    {"index_put _unsafe_index_put", 4, index_put},
+    {"scatter.src scatter.value", 4, scatter, OP_COPY},
+    {"scatter_add", 4, scatter, OP_ADD},
+    {0},
+};
