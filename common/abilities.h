@@ -15,7 +15,8 @@
     X(op_flags, "Request.with_op_flags", "")                                                       \
     X(overlapping_launches, "Launch.overlaps", "")                                                 \
     X(size_classes, "Plan.few_extents", "Options.bounds")                                          \
-    X(saving_policies, "Call.kept Graph.thrift", "")
+    X(saving_policies, "Call.kept Graph.thrift", "")                                               \
+    X(float8, "", "Graph.saturating_e4m3")
 
 #define X(name, optional, essential) ABILITY_##name,
 typedef enum { ABILITIES(X) ABILITY_COUNT } Ability;

@@ -11,10 +11,12 @@ static const DTypeInfo dtypes[DTYPE_COUNT] = {
     [I16] = {"i16", 2, KIND_INTEGER, INT16_MIN, INT16_MAX},
     [I32] = {"i32", 4, KIND_INTEGER, INT32_MIN, INT32_MAX},
     [I64] = {"i64", 8, KIND_INTEGER, INT64_MIN, INT64_MAX},
-    [F16] = {"f16", 2, KIND_FLOAT, 0, 0},
-    [BF16] = {"bf16", 2, KIND_FLOAT, 0, 0},
+    [F16] = {"f16", 2, KIND_FLOAT, .fraction_bits = 10},
+    [BF16] = {"bf16", 2, KIND_FLOAT, .fraction_bits = 7},
     [F32] = {"f32", 4, KIND_FLOAT, 0, 0},
     [F64] = {"f64", 8, KIND_FLOAT, 0, 0},
+    [E4M3] = {"e4m3", 1, KIND_FLOAT, .fraction_bits = 3},
+    [E5M2] = {"e5m2", 1, KIND_FLOAT, .fraction_bits = 2},
 };
 
 const DTypeInfo *dtype_info(DType dtype) {
@@ -36,40 +38,52 @@ bool dtype_is_float(DType dtype) {
     return dtypes[dtype].kind == KIND_FLOAT;
 }
 
+bool dtype_is_float8(DType dtype) {
+    return dtype == E4M3 || dtype == E5M2;
+}
+
 DType dtype_widened(DType dtype) {
-    return dtype == F16 || dtype == BF16 ? F32 : dtype;
+    return dtypes[dtype].fraction_bits ? F32 : dtype;
 }
 
-/* Both 16-bit floats are IEEE formats: a sign, then 15 bits split between exponent and fraction. */
-static int fraction_bits(DType dtype) {
-    return dtype == F16 ? 10 : 7;
+/* A narrow float is a sign, an exponent and a fraction. Magnitudes from `overflow` on are not
+ * finite: in IEEE's formats all those with the top exponent, and in e4m3 only the last. */
+typedef struct {
+    int sign, width, bias, overflow, nan;
+} Format;
+
+static Format format_of(DType dtype) {
+    int sign = 1 << (8 * dtypes[dtype].bytes - 1), width = dtypes[dtype].fraction_bits;
+    int nan = sign - 1, top = nan >> width;
+    return (Format){sign, width, top / 2, dtype == E4M3 ? nan : top << width, nan};
 }
 
-static double decode16(DType dtype, uint16_t bits) {
-    int width = fraction_bits(dtype), top = 0x7fff >> width, bias = top / 2;
-    int exponent = (bits & 0x7fff) >> width, fraction = bits & ((1 << width) - 1);
-    double magnitude = exponent == top ? (fraction ? NAN : INFINITY)
-                       : exponent      ? ldexp(fraction + (1 << width), exponent - bias - width)
-                                       : ldexp(fraction, 1 - bias - width);
-    return bits & 0x8000 ? -magnitude : magnitude;
+static double decode(DType dtype, int bits) {
+    Format f = format_of(dtype);
+    int rest = bits & ~f.sign, exponent = rest >> f.width, fraction = rest & ((1 << f.width) - 1);
+    double magnitude = rest >= f.overflow ? (fraction ? NAN : INFINITY)
+                       : exponent ? ldexp(fraction + (1 << f.width), exponent - f.bias - f.width)
+                                  : ldexp(fraction, 1 - f.bias - f.width);
+    return bits & f.sign ? -magnitude : magnitude;
 }
 
-static uint16_t encode16(DType dtype, float value) {
-    int width = fraction_bits(dtype), top = 0x7fff >> width, bias = top / 2;
-    int infinity = top << width, bits = isnan(value) ? 0x7fff : infinity;
+static int encode(DType dtype, float value) {
+    Format f = format_of(dtype);
+    int bits = isnan(value) ? f.nan : f.overflow;
     if (isfinite(value)) {
-        int exponent = value == 0 || ilogbf(value) < 1 - bias ? 1 - bias : ilogbf(value);
+        int exponent = value == 0 || ilogbf(value) < 1 - f.bias ? 1 - f.bias : ilogbf(value);
         /* The leading 1 of the rounded fraction carries into the exponent's field. */
-        bits = ((exponent + bias - 1) << width) + (int)rint(ldexp(fabsf(value), width - exponent));
-        bits = bits < infinity ? bits : infinity;
+        bits = ((exponent + f.bias - 1) << f.width) +
+               (int)rint(ldexp(fabsf(value), f.width - exponent));
+        bits = bits < f.overflow ? bits : f.overflow;
     }
-    return (uint16_t)(bits | (signbit(value) ? 0x8000 : 0));
+    return bits | (signbit(value) ? f.sign : 0);
 }
 
 double dtype_round(DType dtype, double value) {
     if (dtype == F64)
         return value;
-    return dtype == F32 ? (float)value : decode16(dtype, encode16(dtype, (float)value));
+    return dtype == F32 ? (float)value : decode(dtype, encode(dtype, (float)value));
 }
 
 int64_t dtype_wrap(DType dtype, int64_t value) {
@@ -88,8 +102,7 @@ double dtype_read(DType dtype, const void *array, int64_t index) {
         return *(const float *)element;
     int64_t bits = 0; /* every machine that CUDA runs on is little-endian */
     memcpy(&bits, element, dtypes[dtype].bytes);
-    return dtype_is_float(dtype) ? decode16(dtype, (uint16_t)bits)
-                                 : (double)dtype_wrap(dtype, bits);
+    return dtype_is_float(dtype) ? decode(dtype, (int)bits) : (double)dtype_wrap(dtype, bits);
 }
 
 void dtype_write(DType dtype, void *array, int64_t index, double value) {
@@ -99,8 +112,8 @@ void dtype_write(DType dtype, void *array, int64_t index, double value) {
     } else if (dtype == F32) {
         *(float *)element = (float)value;
     } else {
-        int64_t bits = dtype_is_float(dtype) ? encode16(dtype, (float)value)
-                                             : dtype_wrap(dtype, (int64_t)value);
+        int64_t bits =
+            dtype_is_float(dtype) ? encode(dtype, (float)value) : dtype_wrap(dtype, (int64_t)value);
         memcpy(element, &bits, dtypes[dtype].bytes);
     }
 }

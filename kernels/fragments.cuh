@@ -39,6 +39,8 @@ DEVICE auto unpack(const Chunk<T, N> &chunk, int lane) {
         return float_from_bits(bits);
     else if constexpr (IS_SAME<T, bf16> || IS_SAME<T, f16>)
         return unpack(T{(unsigned short)bits});
+    else if constexpr (IS_SAME<T, e4m3> || IS_SAME<T, e5m2>)
+        return unpack(T{u8(bits)});
     else
         return T(IS_SAME<T, bool> ? bits & 0xff : bits);
 }

@@ -10,13 +10,21 @@ typedef unsigned long long u64;
 #define INFINITE float_from_bits(0x7f800000u)
 #define NOT_A_NUMBER float_from_bits(0x7fc00000u)
 
-// The 16-bit floats exist only in memory. In registers they are floats that were rounded to them.
+// The narrow floats exist only in memory. In registers they are floats that were rounded to them.
 struct f16 {
     unsigned short bits;
 };
 
 struct bf16 {
     unsigned short bits;
+};
+
+struct e4m3 {
+    u8 bits;
+};
+
+struct e5m2 {
+    u8 bits;
 };
 
 template <class A, class B>
@@ -26,6 +34,26 @@ constexpr bool IS_SAME<A, A> = true;
 
 DEVICE float round_to_f16(float x) {
     return f16_value(f16_bits(x));
+}
+
+// To `unit` times x's power of two, or times the least normal one. Adding a number whose last place
+// is worth that much does the rounding.
+DEVICE float round_magnitude(float x, float unit, float least_normal) {
+    const float power = float_from_bits(bits_of_float(x) & 0x7f800000u);
+    const float large = max_or_nan(power, least_normal) * (unit * 0x1p23f);
+    return (fabsf(x) + large) - large;
+}
+
+DEVICE float round_to_e4m3(float x) {
+    return copysignf(fabsf(x) > 464 ? NOT_A_NUMBER : round_magnitude(x, 0x1p-3f, 0x1p-6f), x);
+}
+
+DEVICE float saturate_to_e4m3(float x) {
+    return copysignf(round_magnitude(min_or_nan(fabsf(x), 448), 0x1p-3f, 0x1p-6f), x);
+}
+
+DEVICE float round_to_e5m2(float x) {
+    return copysignf(fabsf(x) >= 61440 ? INFINITE : round_magnitude(x, 0x1p-2f, 0x1p-14f), x);
 }
 
 template <class T>
@@ -41,6 +69,17 @@ DEVICE float unpack(bf16 x) {
     return float_from_bits(unsigned(x.bits) << 16);
 }
 
+// An e5m2 is the upper byte of an f16. An e4m3 is one too, with the top bit of the exponent left
+// out, which scales it by 256.
+DEVICE float unpack(e5m2 x) {
+    return f16_value((unsigned short)(x.bits << 8));
+}
+
+DEVICE float unpack(e4m3 x) {
+    const float value = f16_value((unsigned short)(i8(x.bits) * 128 & 0xbf80)) * 256;
+    return fabsf(value) > 448 ? NOT_A_NUMBER : value;
+}
+
 template <class T>
 DEVICE void put(T &place, T x) {
     place = x;
@@ -52,6 +91,15 @@ DEVICE void put(f16 &place, float x) {
 
 DEVICE void put(bf16 &place, float x) {
     place.bits = (unsigned short)(bits_of_float(x) >> 16);
+}
+
+DEVICE void put(e5m2 &place, float x) {
+    place.bits = u8(f16_bits(x) >> 8);
+}
+
+DEVICE void put(e4m3 &place, float x) {
+    const unsigned half = f16_bits(x * 0x1p-8f);
+    place.bits = u8((half >> 8 & 0x80) | (half >> 7 & 0x7f));
 }
 
 // Neighbouring elements that move in as few accesses as 16 bytes at a time allow.

@@ -37,7 +37,9 @@ typedef enum gcd_dtype {
     GCD_F16 = 7,
     GCD_BF16 = 8,
     GCD_F32 = 9,
-    GCD_F64 = 10
+    GCD_F64 = 10,
+    GCD_E4M3 = 11, /* PyTorch's float8_e4m3fn */
+    GCD_E5M2 = 12
 } gcd_dtype;
 
 GCD_API const char *gcd_version(void);

@@ -15,6 +15,7 @@ enum { MAX_CALLS = 1 << 20, MAX_SYMBOLS = 256, MAX_EXPR_TERMS = 512, MAX_WORD = 
     X("allow", "f16_accumulation", f16_accumulation)                                               \
     X("require", "no_f16_split_k", no_f16_split_k)                                                 \
     X("require", "no_bf16_split_k", no_bf16_split_k)                                               \
+    X("require", "saturating_e4m3", saturating_e4m3)                                               \
     X("require", "determinism", deterministic)
 
 typedef struct {

@@ -140,9 +140,9 @@ void graph_validate(Arena *arena, const Graph *graph) {
     if (graph->n_calls > MAX_CALLS || graph->n_symbols > MAX_SYMBOLS)
         arena_fail(arena, ERROR_INVALID, "%zu nodes and %zu symbols: the limits are %d and %d",
                    graph->n_calls, graph->n_symbols, MAX_CALLS, MAX_SYMBOLS);
-    if (graph->default_float &&
-        !(dtype_is_valid(graph->default_float) && dtype_is_float((DType)graph->default_float)))
-        arena_fail(arena, ERROR_INVALID, "the default dtype is not a float");
+    DType usual = graph->default_float ? (DType)graph->default_float : F32;
+    if (!dtype_is_valid(usual) || !dtype_is_float(usual) || dtype_is_float8(usual))
+        arena_fail(arena, ERROR_INVALID, "the default dtype is not a float of 16 bits or more");
     if (graph->thrift > 100)
         arena_fail(arena, ERROR_INVALID, "forward cannot save less than nothing");
     Validator v = {.arena = arena, .graph = graph, .place = "symbol"};

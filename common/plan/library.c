@@ -14,6 +14,7 @@ static LibraryOp look_up(Gcd__Library__Op op) {
         [GCD__LIBRARY__OP__ATTENTION_FLASH] = {"flash_attention", 3, .has_dropout = true},
         [GCD__LIBRARY__OP__ATTENTION_EFFICIENT] = {"efficient_attention", 3, .has_dropout = true},
         [GCD__LIBRARY__OP__ATTENTION_CPU] = {"cpu_attention", 1, .has_dropout = true},
+        [GCD__LIBRARY__OP__SCALED_PRODUCT] = {"scaled_mm"},
     };
     return (size_t)op < COUNT_OF(ops) ? ops[op] : (LibraryOp){"unknown"};
 }

@@ -91,6 +91,9 @@ static bool has_right_arguments(const Gcd__Library *call) {
     if (call->op == GCD__LIBRARY__OP__CONVOLUTION)
         return call->n_operands == 2u + call->backward && call->operands[0]->type &&
                call->n_integers + 6 == 4 * call->operands[0]->type->n_sizes && call->wanted < 4;
+    if (call->op == GCD__LIBRARY__OP__SCALED_PRODUCT)
+        return call->n_operands - 4 <= 1 && call->n_integers == 1 && call->wanted == 1 &&
+               call->n_results && call->results[0]->type && !call->backward;
     size_t least = call->backward ? 5 + plan_token_count(call->op) : 3;
     return (unsigned)call->op <= GCD__LIBRARY__OP__ATTENTION_CPU && call->n_operands - least <= 1 &&
            call->n_integers == 1 && call->n_reals && call->wanted < 16;

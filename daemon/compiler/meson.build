@@ -50,6 +50,7 @@ compiler_sources = files(
   'lower/rules/attention.c',
   'lower/rules/convolution.c',
   'lower/rules/creation.c',
+  'lower/rules/float8.c',
   'lower/rules/indexing.c',
   'lower/rules/loss.c',
   'lower/rules/matmul.c',

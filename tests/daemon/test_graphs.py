@@ -55,6 +55,17 @@ def test_known_values(shared):
     ]
 
 
+@pytest.mark.parametrize(("flag", "large"), [("", "nan"), ("require saturating_e4m3", "448")])
+def test_what_is_too_large_for_e4m3(shared, flag, large):
+    text = f"""{flag}
+        %a = aten.arange(3)
+        %b = aten.mul.Scalar(%a, 300.0)
+        %c = aten._to_copy(%b, e4m3)
+        output %c
+    """
+    assert results(shared.emulate(text)).startswith(f"output 0: e4m3[3]{{1}} = 0 288 {large} ")
+
+
 def test_sample_prints_plausible_probabilities(shared):
     shown = re.search(r" = (.*) \.\.\.", shared.emulate(SAMPLE.read_text()))[1].split()
     assert shown and all(1e-4 < float(value) < 0.5 for value in shown), shown

@@ -47,6 +47,7 @@ int aoti_torch_cuda_convolution(void *x, void *weight, void *bias, void *stride,
         return 1;                                                                                  \
     }
 FAILS(convolution_backward)
+FAILS(_scaled_mm)
 FAILS(_scaled_dot_product_cudnn_attention)
 FAILS(_scaled_dot_product_flash_attention)
 FAILS(_scaled_dot_product_efficient_attention)

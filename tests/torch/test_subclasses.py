@@ -92,14 +92,15 @@ def test_a_gradient_passes_a_frozen_quantized_weight():
 
 
 def test_torchaos_float8_training():
-    config = float8.Float8LinearConfig(emulate=DEVICE.type == "cpu")
-    model = float8.convert_to_float8_training(torch.nn.Sequential(network()[0]), config=config)
+    model = float8.convert_to_float8_training(torch.nn.Sequential(network()[0]))
     twin, x, incoming = copy.deepcopy(model), leaf(32, 64, dtype=torch.float32), rand(32, 32)
+    counts = Counting()
     got, eager = (
         (y := callee(x), torch.autograd.grad(y, (x, *owner.parameters()), incoming))
         for callee, owner in ((direct(model), model), (twin, twin))
     )
     torch.testing.assert_close(got, eager, rtol=1e-4, atol=1e-4)
+    assert counts["opaque_steps"] == 0
 
 
 def test_a_wrapper_after_a_cut():

@@ -6,7 +6,7 @@
 #include "build_info.h"
 #include "client/lib/run/replay/replayer.h"
 
-_Static_assert(GCD_MAX_RANK == MAX_RANK && (int)GCD_F64 == F64 &&
+_Static_assert(GCD_MAX_RANK == MAX_RANK && (int)GCD_E5M2 == E5M2 &&
                    (int)GCD_SYSTEM_FAILED == ERROR_SYSTEM,
                "gcd.h repeats these numbers");
 

@@ -3,8 +3,9 @@
 #include <string.h>
 
 static const char *const dtype_names[DTYPE_COUNT] = {
-    [BOOL] = "BOOL", [U8] = "U8",   [I8] = "I8",     [I16] = "I16", [I32] = "I32",
-    [I64] = "I64",   [F16] = "F16", [BF16] = "BF16", [F32] = "F32", [F64] = "F64",
+    [BOOL] = "BOOL", [U8] = "U8",   [I8] = "I8",        [I16] = "I16",
+    [I32] = "I32",   [I64] = "I64", [F16] = "F16",      [BF16] = "BF16",
+    [F32] = "F32",   [F64] = "F64", [E4M3] = "F8_E4M3", [E5M2] = "F8_E5M2",
 };
 
 Safetensors safetensors_open(Folder *folder, Bytes file) {

@@ -25,9 +25,9 @@ static int32_t find_constant(Finder *finder, const char *prefix, const char *nam
 }
 
 const char *shim_dtype_name(DType dtype) {
-    static const char *const names[DTYPE_COUNT] = {NULL,       "bool",    "uint8",  "int8",
-                                                   "int16",    "int32",   "int64",  "float16",
-                                                   "bfloat16", "float32", "float64"};
+    static const char *const names[DTYPE_COUNT] = {
+        NULL,      "bool",     "uint8",   "int8",    "int16",         "int32",      "int64",
+        "float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"};
     return names[dtype];
 }
 
@@ -53,6 +53,7 @@ static void find_all(Finder *f, Shim *shim, bool cuda) {
     shim->copy = find(f, "", "copy_");
     shim->convolution = find(f, cuda ? "cuda_" : "cpu_", "convolution");
     shim->convolution_backward = find(f, cuda ? "cuda_" : "cpu_", "convolution_backward");
+    shim->scaled_mm = find(f, cuda ? "cuda_" : "cpu_", "_scaled_mm");
     const char *attention = cuda ? "cuda__scaled_dot_product_" : "cpu__scaled_dot_product_";
     if (cuda) {
         shim->get_stream = find(f, "", "get_current_cuda_stream");

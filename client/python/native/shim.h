@@ -35,6 +35,8 @@ typedef struct {
     int32_t (*delete_guard)(void *);
     int32_t (*convolution)(Handle, Handle, Handle *, Ints, int64_t, Ints, int64_t, Ints, int64_t,
                            int32_t, Ints, int64_t, int64_t, Handle *);
+    int32_t (*scaled_mm)(Handle, Handle, Handle, Handle, Handle *, Handle *, int32_t *, int32_t,
+                         Handle *);
     int32_t (*cudnn_attention)(Handle, Handle, Handle, Handle *, int32_t, double, int32_t, int32_t,
                                double *, ATTENTION_RESULTS);
     int32_t (*flash_attention)(Handle, Handle, Handle, double, int32_t, int32_t, double *,

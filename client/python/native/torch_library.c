@@ -28,6 +28,13 @@ static int32_t convolve(ShimCall *c) {
                                          groups, wanted, 3, &c->out[0], &c->out[1], &c->out[2]);
 }
 
+static int32_t multiply_scaled(ShimCall *c) {
+    Handle *in = c->in, *bias = c->op->n_operands > 4 ? &in[4] : NULL;
+    int32_t dtype = c->shim->dtypes[c->op->results[0]->type->dtype];
+    return c->shim->scaled_mm(in[0], in[1], in[2], in[3], bias, NULL, &dtype,
+                              (int32_t)c->op->integers[0], &c->out[0]);
+}
+
 static int32_t attend(ShimCall *c) {
     const Shim *shim = c->shim;
     const Gcd__Library *op = c->op;
@@ -82,15 +89,21 @@ static int32_t attend_backward(ShimCall *c) {
     return -1;
 }
 
+static int32_t call_shim(ShimCall *c) {
+    switch (c->op->op) {
+    case GCD__LIBRARY__OP__CONVOLUTION: return convolve(c);
+    case GCD__LIBRARY__OP__SCALED_PRODUCT: return multiply_scaled(c);
+    default: return c->op->backward ? attend_backward(c) : attend(c);
+    }
+}
+
 bool torch_library(Host *base, const Gcd__Library *op, HostCall *call, Error *error) {
     TorchHost *host = (TorchHost *)base;
     ShimCall c = {host->shim, op, call->operands};
     bool done = true;
     for (size_t i = 0; done && i < call->operand_count; i++)
         done = (c.in[i] = torch_view(host, &call->operands[i], error));
-    if (done && (op->op == GCD__LIBRARY__OP__CONVOLUTION ? convolve
-                 : op->backward                          ? attend_backward
-                                                         : attend)(&c))
+    if (done && call_shim(&c))
         done = error_set(error, ERROR_DEVICE, "PyTorch's %s failed, and printed why",
                          plan_library_name(op->op));
     torch_drop(host, c.undefined);

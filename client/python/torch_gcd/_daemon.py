@@ -4,18 +4,24 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from torch_gcd import _native, _stats
 from torch_gcd._errors import GcdError, Refused
-from torch_gcd._graph.graph import Call
 from torch_gcd._graph.origins import origin_of
 from torch_gcd._install import nvrtc_dir
 from torch_gcd._private.cuda import shim_library
 from torch_gcd._progress import showing
 from torch_gcd._settings import log, named_target
+
+
+class Located(Protocol):
+    """A call of a graph, as far as a message needs it."""
+
+    op: Any
+    node: torch.fx.Node
 
 
 class Program(NamedTuple):
@@ -95,7 +101,7 @@ def _ask(source: str, device: torch.device, skips: "_native.Skips | None", waits
 def request(
     source: str,
     device: torch.device,
-    calls: Sequence[Call] = (),
+    calls: Sequence[Located] = (),
     skips: "_native.Skips | None" = None,
     waits: bool = True,
 ) -> Program:

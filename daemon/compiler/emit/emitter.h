@@ -157,5 +157,5 @@ const char *spell_definition(Emitter *e, const Scalar *scalar);
 
 /* The greatest magnitude of a scalar that is known to be an integer; else INT64_MAX. */
 int64_t scalar_integer_bound(const Scalar *scalar);
-/* Whether rounding it to the 16-bit float would change nothing. */
+/* Whether rounding it to the narrow float would change nothing. */
 bool scalar_is_exact_in(const Scalar *scalar, DType dtype);

@@ -11,10 +11,9 @@ static const int64_t unknown = INT64_MAX;
 /* The largest up to which the type holds every integer, as far as it matters here. */
 static int64_t exact_range(DType dtype) {
     const DTypeInfo *info = dtype_info(dtype);
-    return dtype == BF16     ? 256
-           : dtype == F16    ? 2048
-           : info->bytes > 2 ? LARGEST
-                             : info->max + (info->min < 0);
+    return info->fraction_bits ? 2 << info->fraction_bits
+           : info->bytes > 2   ? LARGEST
+                               : info->max + (info->min < 0);
 }
 
 static int64_t of_constant(const Scalar *scalar) {
@@ -56,6 +55,7 @@ int64_t scalar_integer_bound(const Scalar *scalar) {
 bool scalar_is_exact_in(const Scalar *scalar, DType dtype) {
     bool keeps = scalar->kind == SCALAR_OP && (scalar->op == OP_NEG || scalar->op == OP_ABS);
     const Scalar *x = keeps ? scalar->operands[0] : scalar;
-    return (x->kind == SCALAR_OP && x->op == OP_CAST && x->operands[0]->dtype == dtype) ||
+    DType from = x->kind == SCALAR_OP && x->op == OP_CAST ? x->operands[0]->dtype : NO_DTYPE;
+    return from == dtype || (dtype_is_float8(from) && !dtype_is_float8(dtype)) ||
            scalar_integer_bound(x) <= exact_range(dtype);
 }

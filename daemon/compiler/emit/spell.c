@@ -187,10 +187,13 @@ static const char *spell_small_integer(Emitter *e, const Scalar *x) {
 static const char *spell_cast(Emitter *e, const Scalar *scalar) {
     DType from = scalar->operands[0]->dtype, to = scalar->dtype;
     const char *x = spell_use(e, scalar->operands[0]);
-    if (to == F16 || to == BF16)
+    if (dtype_widened(to) != to) {
+        bool saturates = to == E4M3 && e->ir->session->graph->saturating_e4m3;
         return scalar_is_exact_in(scalar->operands[0], to)
                    ? x
-                   : FORMAT(e, "round_to_%s(%s)", dtype_info(to)->name, x);
+                   : FORMAT(e, "%s_to_%s(%s)", saturates ? "saturate" : "round",
+                            dtype_info(to)->name, x);
+    }
     if (to == dtype_widened(from))
         return x;
     if (to == F32 && !dtype_is_float(from) && e->kernel->header &&

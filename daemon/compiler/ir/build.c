@@ -22,7 +22,7 @@ Node *ir_iota(Ir *ir, Dims sizes, int dim) {
 Node *ir_cast(Ir *ir, Node *x, DType dtype) {
     if (x->dtype == dtype)
         return x;
-    /* PyTorch reaches and leaves the 16-bit floats by way of float32, rounding twice. */
+    /* PyTorch reaches and leaves the narrow floats by way of float32, rounding twice. */
     bool is_short = dtype_widened(dtype) != dtype || dtype_widened(x->dtype) != x->dtype;
     if (is_short && x->dtype != F32 && dtype != F32)
         x = ir_cast(ir, x, F32);

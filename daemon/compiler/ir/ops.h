@@ -36,7 +36,7 @@
 
 /* Name, operands, the kinds of dtype it takes, traits, and its CUDA for floats and for the others.
  * In the CUDA, a to c after $ are operands, $T is the result's type, $f is "f" for float32.
- * Arithmetic never happens in a 16-bit float: rules cast to float32 and back. */
+ * Arithmetic never happens in a float under 32 bits: rules cast to float32 and back. */
 #define POINTWISE_OPS(X)                                                                           \
     X(CAST, 1, ANY, 0, NULL, NULL)                                                                 \
     X(CHECK, 1, INTEGERS, 0, NULL, NULL) /* an index; fails the kernel unless in 0 .. size - 1 */  \

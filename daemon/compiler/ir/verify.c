@@ -18,7 +18,7 @@ static const char *check_pointwise(const Node *node) {
     if (node->op == OP_CAST)
         return NULL;
     if (dtype_widened(dtype) != dtype && node->op != OP_WHERE)
-        return "it does arithmetic in a 16-bit float";
+        return "it does arithmetic in a narrow float";
     return node->dtype != (info->compares ? BOOL : dtype) ? "its dtype is wrong" : NULL;
 }
 
@@ -79,7 +79,7 @@ static const char *check_structure(const Ir *ir, const Node *node) {
             return "it writes another dtype, or adds a short one";
         return check_indices(node, 2, &node->operands[1]->sizes);
     case OP_REDUCE:
-        return dtype_widened(node->dtype) != node->dtype ? "it reduces in a 16-bit float" : NULL;
+        return dtype_widened(node->dtype) != node->dtype ? "it reduces in a narrow float" : NULL;
     default: return dims_equal(&first->sizes, &node->sizes) ? NULL : "it changes the sizes";
     }
 }

@@ -83,6 +83,7 @@ static Value *make_result(CallSite *s, size_t position, Node *node) {
 static void run_rule(CallSite *s, bool in_place, Values *results) {
     if (s->call->n_args > (size_t)s->rule->arguments)
         INVALID(s, "it takes at most %d arguments, not %zu", s->rule->arguments, s->call->n_args);
+    site_check_float8(s);
     Node *first = s->rule->lower(s);
     if (s->call->results > 1 + s->later_results.count)
         UNSUPPORTED(s, "it gives %zu of %u results", 1 + s->later_results.count, s->call->results);

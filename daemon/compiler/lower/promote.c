@@ -1,5 +1,6 @@
 /* PyTorch's type promotion, and numbers that stand in for tensors. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "daemon/compiler/lower/rule.h"
 
@@ -65,7 +66,7 @@ Node *arg_as(const CallSite *s, int position, DType dtype) {
     bool is_integer = item->kind_case == GCD__ITEM__KIND_INTEGER;
     bool fits = is_integer ? item->integer >= info->min && item->integer <= info->max
                            : real >= (double)info->min && real < (double)info->max + 1;
-    if (info->kind == KIND_INTEGER && !fits)
+    if (dtype_is_float8(dtype) ? !(fabs(real) <= 448) : info->kind == KIND_INTEGER && !fits)
         UNSUPPORTED(s, "argument %d does not fit in %s", position, info->name);
     Number number = is_integer && info->kind == KIND_INTEGER ? (Number){.integer = item->integer}
                                                              : number_of(dtype, real);

@@ -45,7 +45,7 @@ typedef struct {
 extern const Rule arithmetic_rules[], activation_rules[], view_rules[], creation_rules[],
     reduction_rules[], norm_rules[], indexing_rules[], matmul_rules[], convolution_rules[],
     attention_rules[], pool_rules[], softmax_rules[], loss_rules[], random_rules[],
-    rearrange_rules[];
+    rearrange_rules[], float8_rules[];
 
 typedef LIST(Write) Writes;
 
@@ -80,6 +80,11 @@ void lower_opaque(CallSite *s, const char *reason);
 
 void lower_backward(CallSite *s);
 void lower_attach(CallSite *s);
+
+/* rules/float8.c */
+
+/* Refuses a call that would compute in float8. */
+void site_check_float8(const CallSite *s);
 
 /* foreach.c */
 

@@ -56,8 +56,7 @@ static bool is_head_size(const Expr *size) {
 
 static bool suits(Ir *ir, const Node *step) {
     const Gcd__Library *library = step->with.library;
-    if (library->op == GCD__LIBRARY__OP__CONVOLUTION || library->backward ||
-        plan_library_draws(library))
+    if (!plan_token_count(library->op) || library->backward || plan_library_draws(library))
         return false;
     const Dims *q = &step->operands[0]->sizes, *k = &step->operands[1]->sizes,
                *v = &step->operands[2]->sizes;

@@ -14,6 +14,8 @@ static bool cast_number(DType from, DType to, Number x, Number *result) {
             !(x.real >= (double)info->min && x.real < (double)info->max))
             return false;
         *result = number_of(to, x.real);
+        if (to == E4M3 && isnan(result->real)) /* the graph may want it saturated */
+            return false;
     } else if (dtype_is_float(to)) {
         result->real = to == F64 ? (double)x.integer : (float)x.integer;
     } else {

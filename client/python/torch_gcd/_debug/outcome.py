@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_gcd._graph.graph import FLOAT8
 from torch_gcd._graph.trees import leaves
 from torch_gcd._private.tensors import PLAIN_TENSOR_TYPES, storage_of
 
@@ -45,7 +46,7 @@ class Experiment:
         def duplicate(x: Any) -> Any:
             if not isinstance(x, torch.Tensor):
                 return x
-            dtype = torch.float64 if widen and x.is_floating_point() else x.dtype
+            dtype = torch.float64 if widen and x.dtype in _NOISE else x.dtype
             if type(x) not in PLAIN_TENSOR_TYPES or x.layout != torch.strided:
                 return x.detach().clone()
             if (key := (storage_of(x), x.dtype)) not in storages:
@@ -103,6 +104,7 @@ def _fault(got: Any, eager: Any, exact: Any, noise: float, floor: float) -> str 
     if (got.dtype, got.shape) != (eager.dtype, eager.shape):
         return f"is {got.dtype}{list(got.shape)}, and in eager {eager.dtype}{list(eager.shape)}"
     got, eager, exact = (x.detach().to_dense() for x in (got, eager, exact))
+    got, eager, exact = (x.float() if x.dtype in FLOAT8 else x for x in (got, eager, exact))
     finite = got.isfinite() & eager.isfinite() & exact.isfinite()
     rounded = finite & (got.is_floating_point() or got.is_complex())
     special = ~rounded & (got != eager) & ~(got.isnan() & eager.isnan())

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from torch_gcd._errors import GcdError
-from torch_gcd._graph.graph import DTYPES
+from torch_gcd._graph.graph import DTYPES, FLOAT8
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -45,7 +45,7 @@ def _safetensors(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes]:
     for name in names:
         tensor = tensors[name]
         start, end = end, end + tensor.nbytes
-        dtype = DTYPES[tensor.dtype].upper()
+        dtype = "F8_" * (tensor.dtype in FLOAT8) + DTYPES[tensor.dtype].upper()
         header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -1,10 +1,14 @@
 """PyTorch's global settings that change how a graph computes, as lines of its text."""
 
+import functools
+from collections.abc import Container
+
 import torch
 
-from torch_gcd._graph.graph import DTYPES
+from torch_gcd._graph.graph import DTYPES, FLOAT8
 from torch_gcd._graph.trees import leaves
 from torch_gcd._private.dynamo import guard_fp16_accumulation, memory_budget
+from torch_gcd._private.modes import outside_tracing
 
 
 def _of_products() -> list[str]:
@@ -28,6 +32,17 @@ def math_flags(device: torch.device) -> list[str]:
     if torch.are_deterministic_algorithms_enabled():
         lines.append("require determinism")
     return [*lines, f"default {DTYPES[torch.get_default_dtype()]}"]
+
+
+@functools.cache
+def _saturates_e4m3() -> bool:
+    """PyTorch does from release 2.12."""
+    with outside_tracing():
+        return torch.tensor(1e3, dtype=torch.float32, device="cpu").to(FLOAT8[0]).item() == 448
+
+
+def float8_lines(dtypes: Container[torch.dtype]) -> list[str]:
+    return ["require saturating_e4m3"] if FLOAT8[0] in dtypes and _saturates_e4m3() else []
 
 
 def budget_lines() -> list[str]:

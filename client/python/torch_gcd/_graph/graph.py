@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torch_gcd import _native
+from torch_gcd import _daemon, _native
 from torch_gcd._graph.schemas import SCATTERS, by_name, name_of_op, written_arguments
 from torch_gcd._graph.sizes import is_size, numbers_in, symbols_in
 from torch_gcd._graph.strides import overlaps_itself, span_of
@@ -28,6 +28,7 @@ from torch_gcd._private.symbols import (
 from torch_gcd._private.tensors import storage_of
 
 DTYPES = {getattr(torch, name): word for name, word in _native.DTYPES}
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _BY_STORAGE_OFFSET = (
     torch.ops.aten.as_strided_copy.default,
@@ -134,6 +135,11 @@ class Edges:
 BACKWARD, ATTACH = Marker("gcd.backward"), Marker("gcd.attach")
 
 
+def is_held(dtype: torch.dtype) -> bool:
+    """Whether a plan can hold it. A daemon of release 0.1.0 has no float8."""
+    return "aten._scaled_mm" in _daemon.op_table() if dtype in FLOAT8 else dtype in DTYPES
+
+
 def values_in(tree: Any) -> list[Value]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Value)]
 
@@ -185,7 +191,7 @@ class Graph:
     def is_native(self, tensor: torch.Tensor) -> bool:
         return (
             tensor.device == self.device
-            and tensor.dtype in DTYPES
+            and is_held(tensor.dtype)
             and tensor.layout == torch.strided
             and tensor.dim() <= _native.MAX_RANK
             and not (tensor.is_nested or tensor.is_neg() or is_wrapper(tensor))

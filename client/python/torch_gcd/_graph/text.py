@@ -9,8 +9,8 @@ import sympy
 import torch
 
 from torch_gcd import _stats
-from torch_gcd._graph.flags import budget_lines, math_flags
-from torch_gcd._graph.graph import DTYPES, Call, Graph, Marker, Value, is_operand
+from torch_gcd._graph.flags import budget_lines, float8_lines, math_flags
+from torch_gcd._graph.graph import DTYPES, Call, Graph, Marker, Value, is_held, is_operand
 from torch_gcd._graph.rules import has_flag, is_left_to_pytorch
 from torch_gcd._graph.schemas import by_name
 from torch_gcd._graph.sizes import SizeWriter, is_size, numbers_in
@@ -81,7 +81,7 @@ class _Writer:
             return "-nan" if math.isnan(leaf) and math.copysign(1, leaf) < 0 else repr(float(leaf))
         if isinstance(leaf, str) and _WORD.fullmatch(leaf):
             return f'"{leaf}"'
-        if isinstance(leaf, torch.dtype) and leaf in DTYPES:
+        if isinstance(leaf, torch.dtype) and is_held(leaf):
             return DTYPES[leaf]
         # The result's type says all that these decide.
         if (
@@ -158,6 +158,7 @@ def write_text(graph: Graph) -> Text:
     }
     lines = [
         *math_flags(graph.device),
+        *float8_lines({value.fake.dtype for value in writer.names}),
         *(budget_lines() if graph.parameters else ()),
         *writer.sizes.declarations,
         *inputs,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_gcd._graph.graph import DTYPES, Call, Graph, Value, values_in
+from torch_gcd._graph.graph import Call, Graph, Value, is_held, values_in
 from torch_gcd._graph.rules import has_rule
 from torch_gcd._graph.schemas import is_in_place
 from torch_gcd._graph.trees import leaves, map_leaves
@@ -43,7 +43,7 @@ _PARTIAL = _packets("div floor_divide fmod remainder pow")
 
 def _is_scalar(fake: Any) -> bool:
     is_plain = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
-    return is_plain and fake.device.type == "cpu" and not fake.dim() and fake.dtype in DTYPES
+    return is_plain and fake.device.type == "cpu" and not fake.dim() and is_held(fake.dtype)
 
 
 def _is_arithmetic(call: Call) -> bool:

@@ -36,6 +36,28 @@ def _convolve(backward: bool, wanted: int, tensors: list[Any], integers: list[in
         torch.ops.aten.convolution(*args)
 
 
+def _attend(
+    name: str, backward: bool, wanted: int, tensors: list[Any], causal: bool, reals: list[float]
+) -> None:
+    forward, tokens = _ATTENTION[name]
+    before = ("grad_out", "out", *tokens) if backward else ()
+    names = (*before, "query", "key", "value", "attn_bias")
+    known: dict[str, Any] = dict(zip(names, tensors, strict=False))
+    known |= zip(("dropout_p", "scale"), reals, strict=False)
+    known |= {
+        "grad_out_": known.get("grad_out"),
+        "attn_mask": known.get("attn_bias"),
+        "max_q": known["query"].size(2),
+        "max_k": known["key"].size(2),
+        "is_causal": causal,
+        "compute_log_sumexp": wanted > 1,
+        "return_debug_mask": False,
+        "grad_input_mask": [True, True, True, False],
+    }
+    op = getattr(torch.ops.aten, f"{forward}_backward" if backward else forward).default
+    op(**{argument.name: known.get(argument.name) for argument in arguments_of(op)})
+
+
 def run_library(
     name: str,
     backward: bool,
@@ -47,21 +69,9 @@ def run_library(
     """The arguments are those of a Library in artifact.proto."""
     tensors = from_capsules(capsules)
     if name == "convolution":
-        return _convolve(backward, wanted, tensors, integers)
-    forward, tokens = _ATTENTION[name]
-    before = ("grad_out", "out", *tokens) if backward else ()
-    names = (*before, "query", "key", "value", "attn_bias")
-    known: dict[str, Any] = dict(zip(names, tensors, strict=False))
-    known |= zip(("dropout_p", "scale"), reals, strict=False)
-    known |= {
-        "grad_out_": known.get("grad_out"),
-        "attn_mask": known.get("attn_bias"),
-        "max_q": known["query"].size(2),
-        "max_k": known["key"].size(2),
-        "is_causal": bool(integers[0]),
-        "compute_log_sumexp": wanted > 1,
-        "return_debug_mask": False,
-        "grad_input_mask": [True, True, True, False],
-    }
-    op = getattr(torch.ops.aten, f"{forward}_backward" if backward else forward).default
-    op(**{argument.name: known.get(argument.name) for argument in arguments_of(op)})
+        _convolve(backward, wanted, tensors, integers)
+    elif name == "scaled_mm":
+        dtype = tensors[4].dtype if tensors[4:] else torch.bfloat16  # a bias must match it
+        torch.ops.aten._scaled_mm(*tensors, out_dtype=dtype)
+    else:
+        _attend(name, backward, wanted, tensors, bool(integers[0]), reals)

@@ -171,6 +171,8 @@ static Node *index_put(CallSite *s) {
     Node *x = arg_tensor(s, 0), *values = arg_tensor(s, 2);
     Nodes given = arg_tensors(s, 1, true);
     bool adds = arg_bool(s, 3, false);
+    if (adds && dtype_is_float8(x->dtype))
+        UNSUPPORTED(s, "it would add in an 8-bit float");
     if (given.count == 1 && given.at[0] && given.at[0]->dtype == BOOL)
         return put_by_mask(s, x, given.at[0], values, adds);
     return put(s, adds ? OP_ADD : OP_COPY, x, select_advanced(s, x), values);
