@@ -21,6 +21,10 @@ DEVICE unsigned bits_of_float(float x) {
     return __float_as_uint(x);
 }
 
+DEVICE long long bits_of_double(double x) {
+    return __double_as_longlong(x);
+}
+
 DEVICE unsigned upper_halves(unsigned first, unsigned second) {
     return __byte_perm(first, second, 0x7632);
 }
@@ -73,6 +77,31 @@ DEVICE void add_atomically(T &place, T x) {
 
 DEVICE void add_atomically(long long &place, long long x) {
     atomicAdd(reinterpret_cast<unsigned long long *>(&place), x);
+}
+
+// `Word` is the unsigned integer of T's size.
+template <class Combiner, class Word, class T>
+DEVICE void combine_in_word(Word *word, T x) {
+    for (Word old = *static_cast<volatile Word *>(word);;) {
+        T value;
+        memcpy(&value, &old, sizeof old);
+        value = Combiner::of(value, x);
+        Word wanted;
+        memcpy(&wanted, &value, sizeof old);
+        const Word found = wanted == old ? old : atomicCAS(word, old, wanted);
+        if (found == old)
+            return;
+        old = found;
+    }
+}
+
+// Most of the values that meet in a maximum change nothing, and those need no atomic access.
+template <class Combiner, class T>
+DEVICE void combine_atomically(T &place, T x) {
+    if constexpr (sizeof(T) == 4)
+        combine_in_word<Combiner>(reinterpret_cast<unsigned *>(&place), x);
+    else
+        combine_in_word<Combiner>(reinterpret_cast<unsigned long long *>(&place), x);
 }
 
 // Into the second-level cache.

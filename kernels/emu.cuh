@@ -64,6 +64,10 @@ inline unsigned bits_of_float(float x) {
     return __builtin_bit_cast(unsigned, x);
 }
 
+inline long long bits_of_double(double x) {
+    return __builtin_bit_cast(long long, x);
+}
+
 inline unsigned upper_halves(unsigned first, unsigned second) {
     return first >> 16 | (second & 0xffff0000u);
 }
@@ -115,6 +119,11 @@ void add_atomically(T &place, T x) {
         place += x;
     else
         __builtin_add_overflow(place, x, &place);
+}
+
+template <class Combiner, class T>
+void combine_atomically(T &place, T x) {
+    place = Combiner::of(place, x);
 }
 
 inline void prefetch(const void *) {}

@@ -56,6 +56,18 @@ DEVICE float round_to_e5m2(float x) {
     return copysignf(fabsf(x) >= 61440 ? INFINITE : round_magnitude(x, 0x1p-2f, 0x1p-14f), x);
 }
 
+// An integer of x's width, which orders floats as a sort does: zeros are equal, and NaN is
+// greatest.
+DEVICE i64 ordinal(float x) {
+    const int size = int(bits_of_float(fabsf(x)));
+    return x != x ? 0x7fffffff : x < 0 ? -size : size;
+}
+
+DEVICE i64 ordinal(double x) {
+    const i64 size = bits_of_double(fabs(x));
+    return x != x ? 0x7fffffffffffffff : x < 0 ? -size : size;
+}
+
 template <class T>
 DEVICE T unpack(T x) {
     return x;

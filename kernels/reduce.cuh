@@ -110,6 +110,34 @@ DEVICE T scan_warp(T value, T &carry) {
     return value;
 }
 
+// What the thread whose number differs in the bit `distance` passes.
+template <int THREADS>
+DEVICE i64 exchange(i64 key, int distance) {
+    if (distance < 32)
+        return shuffle(key, threadIdx.x % 32 ^ distance);
+    auto &keys = shared<i64[THREADS]>();
+    keys[threadIdx.x] = key;
+    barrier();
+    key = keys[threadIdx.x ^ distance];
+    barrier();
+    return key;
+}
+
+// Gives the nth thread of each team of COUNT the team's nth least key. It is a bitonic network,
+// from the level that makes runs of FIRST keys. Every thread of the block must call it.
+template <int FIRST, int COUNT, int THREADS>
+DEVICE i64 sort_team(i64 key) {
+    const int t = threadIdx.x % COUNT;
+    UNROLLED for (int run = FIRST; run <= COUNT; run *= 2) {
+        UNROLLED for (int distance = run / 2; distance > 0; distance /= 2) {
+            const i64 other = exchange<THREADS>(key, distance);
+            const bool wants_less = !(t & distance) == !(t & run);
+            key = (other < key) == wants_less ? other : key;
+        }
+    }
+    return key;
+}
+
 // Adds up what each team of ALONG threads has summed for the columns of its rows, and stores that.
 template <int ALONG, int TEAMS, int CHUNKS, int LANES>
 DEVICE void store_columns(float *out, int steps, float (&sums)[CHUNKS][LANES]) {

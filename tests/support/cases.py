@@ -159,6 +159,7 @@ CASES = {
         CUBE,
     ),
     "scans": (NUMBERS, lambda x: (x.cumsum(-1), x.cumsum(0), x[:, :5].cumprod(1)), (3, 70)),
+    "sorts": (NUMBERS, lambda x: (*x.sort(stable=True), x.topk(2, 0).values), (3, 70)),
     "softmax": (
         FLOATS,
         lambda x: (x.softmax(-1), x.softmax(1), x.log_softmax(-1), x.logsumexp(-1)),

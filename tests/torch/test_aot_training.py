@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 def test_opaque_steps_without_a_gradient_stay_direct():
     def function(x):
-        return x.gather(1, x.argsort(1)) * x.detach().sort().values + torch.randn_like(x) * 0
+        return (
+            x.gather(1, x.cummin(1).indices) * x.detach().cummax(1).values + torch.randn_like(x) * 0
+        )
 
     counts = Counting()
     check_gradients(function, leaf(4, 8), route="auto")
@@ -21,7 +23,7 @@ def test_aot_graphs_come_from_its_cache_the_second_time():
     from torch._dynamo.utils import counters
 
     def function(x, scale):
-        return F.gelu(x.sort(1).values) * tensor([2.0] * 8) + scale.add_(1)
+        return F.gelu(x.cummax(1).values) * tensor([2.0] * 8) + scale.add_(1)
 
     hits = []
     for _ in range(2):

@@ -41,7 +41,7 @@ halves = function(lambda x: ((x.sin(), x.cos()), (x,)), lambda x, a, b: a.exp() 
 constant = function(lambda x: (x * 2, (x,)), lambda x, g: x + 1)
 ignoring = function(lambda x, w: (x * w, (w,)), lambda w, g: (g * w, None))
 sloppy = function(lambda x, b: (x + b, ()), lambda g: (g.float(), g))
-sorting = function(lambda x: (x + 1, (x,)), lambda x, g: g.sort(1).values * x.sort(0).values)
+running = function(lambda x: (x + 1, (x,)), lambda x, g: g.cummax(1).values * x.cummax(0).values)
 spoiling = function(lambda x: (x * 3, ()), lambda g: g.clone().mul_(2)[:, :].add_(1))
 borrowing = function(lambda y, x: (y.view_as(y), ()), lambda g: (None, g))
 nested = function(lambda x: (rounded(x) * 2, (x,)), lambda x, g: reversed_(g) * x)
@@ -75,7 +75,7 @@ CASES = {
     "ignores_its_gradient": lambda x, w: constant(x @ w),
     "gives_none": lambda x, w: ignoring(x, w[:, 0]),
     "needs_a_sum_and_a_cast": lambda x, w: sloppy(x, w[:, 0]),
-    "opaque_steps": lambda x, w: sorting(x @ w).sin(),
+    "opaque_steps": lambda x, w: running(x @ w).sin(),
     "writes_in_backward": lambda x, w: spoiling(x @ w),
     "nested": lambda x, w: nested(x @ w),
     "twice": lambda x, w: product(product(x, w), w.t()),
@@ -95,7 +95,7 @@ def test_a_function_has_its_own_gradient(name, how):
 @pytest.mark.parametrize("used", [[0], [1], [2], [3], [1, 2]])
 def test_a_backward_runs_only_if_a_gradient_reaches_it(used):
     def several(x):
-        return x.sum(), *halves(x), constant(x) + sorting(x)
+        return x.sum(), *halves(x), constant(x) + running(x)
 
     compare_gradients(direct(several), several, leaf(3, 4), used=used)
 
@@ -123,7 +123,7 @@ def test_a_retained_backward_runs_again():
         y = callee(x).sum()
         return [torch.autograd.grad(y, x, retain_graph=True) for _ in range(3)]
 
-    same_as_eager(script, lambda x: sorting(x.exp()))
+    same_as_eager(script, lambda x: running(x.exp()))
 
 
 def test_a_backward_draws_its_own_random_numbers():

@@ -96,17 +96,17 @@ def test_the_cache_can_be_required_even_without_strict(monkeypatch):
         compiled(rand(9)[1:])
 
 
-def sorted_rows(x):
-    return x.softmax(0).softmax(1) + x.argsort()
+def running_maxima(x):
+    return x.softmax(0).softmax(1) + x.cummax(-1).indices
 
 
 def test_explain(capsys):
-    torch_gcd.explain(with_passes(Stack(sorted_rows), double_sines), rand(32, 4))
+    torch_gcd.explain(with_passes(Stack(running_maxima), double_sines), rand(32, 4))
     told = capsys.readouterr().out
     assert "route: direct" in told and "\n    backward\n" in told
     assert re.search(r"1  \w+_sin\w* +\[.*blocks\.0, ", told)
     assert re.search(r"not fused\n.*: it.*", told)
-    assert re.search(rf"not compiled\n.*aten\.sort.*no rule.*\[blocks\.{ODD_ONE}\]", told)
+    assert re.search(rf"not compiled\n.*aten\.cummax.*no rule.*\[blocks\.{ODD_ONE}\]", told)
     assert re.search(r"double_sines=\d.*lower=\d", told)
     assert re.search(r"\d  waiting for the daemon", told)
 
@@ -128,7 +128,7 @@ def test_kernels_have_readable_names_in_the_profiler():
 
 
 def test_why_lists_departures_and_opaque_ops(daemon):
-    torch.compile(lambda x: x.sort().values, backend="gcd")(rand(9).requires_grad_())
+    torch.compile(lambda x: x.cummax(0).values, backend="gcd")(rand(9).requires_grad_())
     told = daemon.run("gcd-stat", "why")
     assert re.search(r"left the direct route\n(.*\n)* +\d+  gradients\n", told)
-    assert re.search(r"left to PyTorch.*\n(.*\n)* +\d+  aten\.sort\S*: there is no rule", told)
+    assert re.search(r"left to PyTorch.*\n(.*\n)* +\d+  aten\.cummax\S*: there is no rule", told)

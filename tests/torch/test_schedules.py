@@ -145,6 +145,7 @@ BY_SCHEDULE = {
     "row": (lambda x: x.softmax(1), (2048, 40)),
     "column": (lambda x: x.abs().sum(0).view(-1, 2), (200, 4096)),
     "scan": (lambda x: x.abs().cumsum(1), (2048, 40)),
+    "sort": (lambda x: x.abs().sort(1).values, (2048, 40)),
 }
 
 

@@ -54,7 +54,7 @@ def test_a_wrong_value_is_named_and_replayed(planted, daemon, arguments):
 
 
 def sorts(x):
-    return x.sort().values.sin().atan()
+    return x.cummax(-1).values.sin().atan()
 
 
 @pytest.mark.full

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +20,7 @@ from torch_gcd._settings import log, named_target
 class Located(Protocol):
     """A call of a graph, as far as a message needs it."""
 
-    op: Any
+    op: Callable[..., Any]
     node: torch.fx.Node
 
 

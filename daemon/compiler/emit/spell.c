@@ -263,6 +263,11 @@ const char *spell_definition(Emitter *e, const Scalar *scalar) {
     case SCALAR_SUM: return FORMAT(e, "sums.of[%" PRId64 "]", scalar->constant.integer);
     case SCALAR_SCAN:
         return FORMAT(e, "scan_warp<%s>(%s, carry)", spell_combiner(scalar->op), spell_use(e, x));
+    case SCALAR_SORT: {
+        int length = e->geometry.along;
+        return FORMAT(e, "sort_team<%d, %d, %d>(%s)", scalar->constant.integer ? length : 2, length,
+                      length * e->geometry.across, spell_use(e, x));
+    }
     default: break;
     }
     if (scalar->op != OP_CHECK)

@@ -94,6 +94,13 @@ size_t emitter_member_number(const Emitter *e, const Member *member) {
     return number;
 }
 
+static const char *spell_writer(const Emitter *e, const Node *node) {
+    Op combiner = scatters(node) ? node->with.combiner : OP_COPY;
+    if (combiner == OP_COPY || combiner == OP_ADD)
+        return combiner == OP_COPY ? "put" : "add_atomically";
+    return arena_format(e->ir->arena, "combine_atomically<%s>", spell_combiner(combiner));
+}
+
 void emit_store(Emitter *e, const Member *member, const Access *access) {
     const char *value = spell_use(e, member->value);
     if (member->is_term) {
@@ -105,9 +112,8 @@ void emit_store(Emitter *e, const Member *member, const Access *access) {
         return;
     }
     const char *buffer = spell_buffer(e, member->node, true, false);
-    line(e, "%s%s(%s[%s], %s);", spell_guard(e, access),
-         scatters(member->node) && member->node->with.combiner == OP_ADD ? "add_atomically" : "put",
-         buffer, spell_index(e, member->address), value);
+    line(e, "%s%s(%s[%s], %s);", spell_guard(e, access), spell_writer(e, member->node), buffer,
+         spell_index(e, member->address), value);
 }
 
 static void emit_lanes(Emitter *e, const Segment *segment, const Access *access) {

@@ -29,7 +29,8 @@ typedef enum {
     SCALAR_BITS,     /* part `index` of those */
     SCALAR_REDUCE,   /* `op` over the row */
     SCALAR_SCAN,
-    SCALAR_SUM, /* a thin product's result, on side `constant` of the thread's pair */
+    SCALAR_SORT, /* of a row that is bitonic if `constant` says so */
+    SCALAR_SUM,  /* a thin product's result, on side `constant` of the thread's pair */
 } ScalarKind;
 
 typedef struct Scalar Scalar;

@@ -18,7 +18,7 @@ Body *body_new(const Fusion *f, const Node *leader) {
     return b;
 }
 
-/* The element of a reduction's or a scan's operand that belongs to the point. */
+/* The element of a loop's operand that belongs to the point. */
 static Dims operand_index(const Body *b, const Node *node) {
     const Node *x = node->operands[0];
     Dims index;
@@ -95,7 +95,7 @@ bool body_add(Body *b, Node *node) {
     const Expr *numel = ir_numel(ir, node);
     if (b->anchor && needs_rows(ir, node) && reduces_rows(b->anchor) != reduces_rows(node))
         return b->f->adopt(b, node);
-    Member member = {node, .per_point = node->op == OP_SCAN || numel != b->rows};
+    Member member = {node, .per_point = fills_rows(node) || numel != b->rows};
     Dims index;
     if (node->op == OP_SCATTER) { /* it is alone, and its domain is its values */
         Node *values = node->operands[1];

@@ -58,8 +58,8 @@ static const char *objection(const Fusion *f, const Group *group, const Node *no
         return "the kernel that it follows is full";
     if (scatters(node) || scatters(group->members.at[0]))
         return "a scatter has a kernel to itself";
-    if (node->op == OP_SCAN || (anchor && anchor->op == OP_SCAN))
-        return "a scan shares no kernel with other stored values";
+    if (fills_rows(node) || (anchor && fills_rows(anchor)))
+        return "a scan or a sort shares no kernel with other stored values";
     return follows_a_write(f, group, node) ? "the kernel that it follows writes to its input"
                                            : NULL;
 }

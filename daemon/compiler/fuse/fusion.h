@@ -50,7 +50,9 @@ enum { MAX_BUFFERS = 192 }; /* a kernel's parameters must fit in 4 KiB */
 
 /* loops.c */
 
-/* Whether it is a scatter, or a write that adds: each of its values must be stored just once. */
+/* Whether it is a loop that has a result for each point of its rows. */
+bool fills_rows(const Node *node);
+/* Whether it is a scatter, or a write that combines: each value must be stored just once. */
 bool scatters(const Node *node);
 
 /* A reduction over at most this many elements is written out, like pointwise work. */

@@ -1,4 +1,4 @@
-/* What kind of loop a reduction or a scan needs. */
+/* What kind of loop a reduction, a scan or a sort needs. */
 #include "daemon/compiler/fuse/fusion.h"
 
 const Expr *reduction_length(const Ir *ir, const Node *node) {
@@ -6,9 +6,13 @@ const Expr *reduction_length(const Ir *ir, const Node *node) {
     return dims_product(ir->algebra, &along);
 }
 
+bool fills_rows(const Node *node) {
+    return node->op == OP_SCAN || node->op == OP_SORT;
+}
+
 bool needs_rows(const Ir *ir, const Node *node) {
     if (node->op != OP_REDUCE)
-        return node->op == OP_SCAN;
+        return fills_rows(node);
     const Expr *length = reduction_length(ir, node);
     return !expr_is_constant(length) || length->min > MAX_UNROLLED;
 }
@@ -26,5 +30,5 @@ bool reduces_rows(const Node *node) {
 }
 
 bool scatters(const Node *node) {
-    return node->op == OP_SCATTER || (node->op == OP_WRITE && node->with.combiner == OP_ADD);
+    return node->op == OP_SCATTER || (node->with.indexed && node->with.combiner != OP_COPY);
 }

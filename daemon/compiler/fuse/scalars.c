@@ -284,6 +284,9 @@ Scalar *body_evaluate(Body *b, Node *node, const Dims *index, Scalar *mask) {
 Scalar *body_combine(Body *b, Node *node, const Dims *index) {
     bool scans = node->op == OP_SCAN;
     Scalar *x = body_evaluate(b, node->operands[0], index, NULL);
+    if (node->op == OP_SORT)
+        return add(b, (Scalar){SCALAR_SORT, I64, .operands = {x}, .constant = {node->with.position},
+                               .uses = USES_STEP});
     Scalar *value = add(b, (Scalar){scans ? SCALAR_SCAN : SCALAR_REDUCE,
                                     node->dtype,
                                     node->with.combiner,

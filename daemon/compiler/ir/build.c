@@ -55,7 +55,7 @@ Node *ir_pointwise(Ir *ir, Op op, Node *a, Node *b, Node *c) {
         sizes = ir_broadcast_sizes(ir, &sizes, &operands[i]->sizes);
     for (int i = 0; i < count; i++)
         operands[i] = ir_expand(ir, operands[i], sizes);
-    return ir_add(ir, (Node){op, info->compares ? BOOL : dtype, sizes, count, operands});
+    return ir_add(ir, (Node){op, info->gives ? info->gives : dtype, sizes, count, operands});
 }
 
 Node *ir_check(Ir *ir, Node *index, const Expr *size) {
@@ -107,6 +107,13 @@ Node *ir_scan(Ir *ir, Op combiner, Node *x, int dim) {
         return x;
     Attributes with = {.axes = 1u << dim, .combiner = combiner};
     return ir_add(ir, (Node){OP_SCAN, x->dtype, x->sizes, 1, &x, with});
+}
+
+Node *ir_sort(Ir *ir, Node *x, bool is_bitonic) {
+    if (expr_is(x->sizes.at[1], 1))
+        return x;
+    Attributes with = {.axes = 1u << 1, .position = is_bitonic};
+    return ir_add(ir, (Node){OP_SORT, I64, x->sizes, 1, &x, with});
 }
 
 Node *ir_copy(Ir *ir, Node *x, Dims strides, CopyPurpose purpose) {

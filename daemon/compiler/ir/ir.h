@@ -199,10 +199,15 @@ Node *ir_cast(Ir *ir, Node *x, DType dtype);
 Node *ir_pointwise(Ir *ir, Op op, Node *a, Node *b, Node *c);
 Node *ir_check(Ir *ir, Node *index, const Expr *size);
 Node *ir_gather(Ir *ir, Node *source, Dims sizes, Node **indices);
-/* In any order. The combiner is OP_COPY, or OP_ADD for dtypes of 32 bits or more. */
+/* In any order. The combiner is OP_COPY, or a reduction's for dtypes of 32 bits or more. Only
+ * OP_COPY and OP_ADD have a derivative. */
 Node *ir_scatter(Ir *ir, Op combiner, Node *base, Node *values, Node **indices);
 Node *ir_reduce(Ir *ir, Op combiner, Node *x, Axes axes);
 Node *ir_scan(Ir *ir, Op combiner, Node *x, int dim);
+/* Of a matrix whose rows' length is a power of two, up to LONGEST_SORT. A *bitonic* row rises and
+ * then falls, or is a rotation of one that does, and takes less work. */
+enum { LONGEST_SORT = 1024 };
+Node *ir_sort(Ir *ir, Node *x, bool is_bitonic);
 Node *ir_copy(Ir *ir, Node *x, Dims strides, CopyPurpose purpose);
 /* The value in memory at these strides, which may be 0. */
 Node *ir_pin(Ir *ir, Node *x, Dims strides);

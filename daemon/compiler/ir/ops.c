@@ -9,11 +9,18 @@ enum {
     NUMBERS = INTEGERS | FLOATS,
     ANY = BITS | FLOATS,
 };
-enum { SLOW = 1, COMPARES = 2 };
+enum { SLOW = 1, COMPARES = 2, RANKS = 3 };
 
 #define STRUCTURAL(name, operands, class) {#name, operands, CLASS_##class, ANY, 0, 0, NULL, NULL},
 #define POINTWISE(name, operands, kinds, traits, ...)                                              \
-    {#name, operands, CLASS_POINTWISE, kinds, (traits) == SLOW, (traits) == COMPARES, __VA_ARGS__},
+    {                                                                                              \
+        #name,                                                                                     \
+        operands,                                                                                  \
+        CLASS_POINTWISE,                                                                           \
+        kinds,                                                                                     \
+        (traits) == SLOW,                                                                          \
+        (traits) == COMPARES ? BOOL : (traits) == RANKS ? I64 : NO_DTYPE,                          \
+        __VA_ARGS__},
 
 const OpInfo *op_info(Op op) {
     static const OpInfo ops[] = {STRUCTURAL_OPS(STRUCTURAL) POINTWISE_OPS(POINTWISE)};

@@ -14,19 +14,20 @@
     X(ALIAS, 1, VIEW)       /* the operand, known to lie in memory at this node's strides */       \
     X(UPDATE, 2, INDEXING)  /* operand 0, with operand 1 where `map` selects */                    \
     X(GATHER, -1, INDEXING) /* operand 0, at the indices that the others give, one for each dim */ \
-    X(SCATTER, -1, STORE)   /* operand 0, with operand 1 ADDed or COPYed at the others' indices */ \
-    X(RANDOM, 1, INDEXING)  /* stream `position` of a seed: 16 bits in an i32, 32 in an i64 */     \
-    X(REDUCE, 1, LOOP)      /* `combiner` over `axes`, which keep size 1 */                        \
-    X(SCAN, 1, LOOP)        /* a running `combiner` along the one of `axes` */                     \
-    X(PRODUCT, 2, MATRIX)   /* [1, m, k] x [1, k, n] in float32, for a few rows m */               \
-    X(ATTEND, 4, MATRIX)    /* query, key, value and bias; see passes/few_queries.c */             \
-    X(COPY, 1, STORE)       /* the operand, stored at this node's strides for a `purpose` */       \
-    X(WRITE, -1, STORE)     /* into input `position`, at offset `size`; see ir_write() */          \
-    X(MATMUL, -1, STEP)     /* [batch, m, k] x [batch, k, n], plus perhaps a bias [n] */           \
-    X(LIBRARY, -1, STEP)    /* `library` of the operands; no value of its own */                   \
-    X(OPAQUE, -1, STEP)     /* the client runs a call of the graph; no value of its own */         \
-    X(RESULT, 1, MEMORY)    /* result number `position` of either; a token if it has no dtype */   \
-    X(MUTATED, 2, MEMORY)   /* the private copy (operand 1) after an opaque step wrote to it */    \
+    X(SCATTER, -1, STORE)  /* operand 0, with operand 1 combined into it at the others' indices */ \
+    X(RANDOM, 1, INDEXING) /* stream `position` of a seed: 16 bits in an i32, 32 in an i64 */      \
+    X(REDUCE, 1, LOOP)     /* `combiner` over `axes`, which keep size 1 */                         \
+    X(SCAN, 1, LOOP)       /* a running `combiner` along the one of `axes` */                      \
+    X(SORT, 1, LOOP)       /* each row of i64s, ascending; see ir_sort() */                        \
+    X(PRODUCT, 2, MATRIX)  /* [1, m, k] x [1, k, n] in float32, for a few rows m */                \
+    X(ATTEND, 4, MATRIX)   /* query, key, value and bias; see passes/few_queries.c */              \
+    X(COPY, 1, STORE)      /* the operand, stored at this node's strides for a `purpose` */        \
+    X(WRITE, -1, STORE)    /* into input `position`, at offset `size`; see ir_write() */           \
+    X(MATMUL, -1, STEP)    /* [batch, m, k] x [batch, k, n], plus perhaps a bias [n] */            \
+    X(LIBRARY, -1, STEP)   /* `library` of the operands; no value of its own */                    \
+    X(OPAQUE, -1, STEP)    /* the client runs a call of the graph; no value of its own */          \
+    X(RESULT, 1, MEMORY)   /* result number `position` of either; a token if it has no dtype */    \
+    X(MUTATED, 2, MEMORY)  /* the private copy (operand 1) after an opaque step wrote to it */     \
     X(REREAD, 1, MEMORY)   /* input `position` from offset `size`, once the operand has written */ \
     X(INCOMING, 0, MEMORY) /* stands for the gradient of result `position` of a `backward` */      \
     X(OUTGOING, -1, MEMORY) /* a `backward`'s INCOMINGs, then each source and its gradient */      \
@@ -63,6 +64,7 @@
     X(SHIFT_RIGHT, 2, INTEGERS, 0, NULL, "shift_right<$T>($a, $b)")                                \
     X(COPYSIGN, 2, FLOATS, 0, "copysign$f($a, $b)", NULL)                                          \
     X(ATAN2, 2, FLOATS, SLOW, "atan2$f($a, $b)", NULL)                                             \
+    X(ORDINAL, 1, FLOATS, RANKS, "ordinal($a)", NULL) /* see kernels/prelude.cuh */                \
     X(FLOOR, 1, FLOATS, 0, "floor$f($a)", NULL)                                                    \
     X(CEIL, 1, FLOATS, 0, "ceil$f($a)", NULL)                                                      \
     X(TRUNC, 1, FLOATS, 0, "trunc$f($a)", NULL)                                                    \
@@ -116,7 +118,7 @@ typedef struct {
     OpClass class;
     unsigned kinds; /* a bit for each DTypeKind */
     bool slow;      /* worth storing rather than computing twice */
-    bool compares;  /* gives a bool */
+    DType gives;    /* NO_DTYPE for that of its operands */
     const char *float_code, *integer_code;
 } OpInfo;
 

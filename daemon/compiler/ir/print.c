@@ -37,6 +37,8 @@ static void print_attributes(Text *text, const Node *node) {
                  with->library->backward ? "_backward" : "");
     } else if (with->opaque) {
         text_add(text, " %s", with->opaque->op);
+    } else if (node->op == OP_SORT) {
+        text_put(text, with->position ? " of bitonic rows" : "");
     } else if (with->axes) {
         text_add(text, " %s over", op_info(with->combiner)->name);
         for (int d = 0; d < node->sizes.rank; d++)

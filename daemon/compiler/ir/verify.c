@@ -19,7 +19,7 @@ static const char *check_pointwise(const Node *node) {
         return NULL;
     if (dtype_widened(dtype) != dtype && node->op != OP_WHERE)
         return "it does arithmetic in a narrow float";
-    return node->dtype != (info->compares ? BOOL : dtype) ? "its dtype is wrong" : NULL;
+    return node->dtype != (info->gives ? info->gives : dtype) ? "its dtype is wrong" : NULL;
 }
 
 /* Whether a map's corner provably lies outside its source. */
@@ -75,8 +75,8 @@ static const char *check_structure(const Ir *ir, const Node *node) {
     case OP_GATHER: return check_indices(node, 1, &node->sizes);
     case OP_SCATTER:
         if (node->operands[1]->dtype != node->dtype ||
-            (node->with.combiner == OP_ADD && dtype_info(node->dtype)->bytes < 4))
-            return "it writes another dtype, or adds a short one";
+            (node->with.combiner != OP_COPY && dtype_info(node->dtype)->bytes < 4))
+            return "it writes another dtype, or combines a short one";
         return check_indices(node, 2, &node->operands[1]->sizes);
     case OP_REDUCE:
         return dtype_widened(node->dtype) != node->dtype ? "it reduces in a narrow float" : NULL;

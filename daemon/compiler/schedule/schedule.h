@@ -22,6 +22,7 @@ typedef struct {
     X(SCHEDULE_TILE, "tile")           /* a block takes a rectangle of the elements */             \
     X(SCHEDULE_POINTWISE, "pointwise") /* a thread for each few elements */                        \
     X(SCHEDULE_SCAN, "scan")           /* a warp for each row */                                   \
+    X(SCHEDULE_SORT, "sort")           /* a thread for each key of a row */                        \
     X(SCHEDULE_ROW, "row")             /* neighbouring threads run along one row */                \
     X(SCHEDULE_COLUMN, "column")       /* neighbouring threads take neighbouring rows */
 

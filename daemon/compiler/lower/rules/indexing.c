@@ -1,4 +1,6 @@
 /* Ops that read or write the elements that tensors of indices name. Every index is checked. */
+#include <string.h>
+
 #include "daemon/compiler/lower/rule.h"
 
 /* One index for each of a tensor's dimensions, which all broadcast to `sizes`. */
@@ -92,13 +94,17 @@ static Node *take(CallSite *s, Node *x, Selection selection) {
     return ir_gather(s->ir, x, selection.sizes, selection.indices);
 }
 
-/* `combiner` is OP_ADD or OP_COPY. Sums are made in 32 bits or more, and rounded once. */
+/* Values are combined in 32 bits or more, and rounded once. */
+static DType combined_dtype(CallSite *s, const Node *x, const Node *values) {
+    if (values->dtype != x->dtype)
+        INVALID(s, "the values must be of %s", dtype_info(x->dtype)->name);
+    DType work = dtype_widened(x->dtype);
+    return dtype_info(work)->bytes < 4 ? I32 : work;
+}
+
 static Node *put(CallSite *s, Op combiner, Node *x, Selection selection, Node *values) {
-    DType dtype = x->dtype, work = combiner == OP_COPY ? dtype : dtype_widened(dtype);
-    if (values->dtype != dtype)
-        INVALID(s, "the values must be of %s", dtype_info(dtype)->name);
-    if (combiner == OP_ADD && dtype_info(work)->bytes < 4)
-        work = I32;
+    DType dtype = x->dtype, wide = combined_dtype(s, x, values);
+    DType work = combiner == OP_COPY ? dtype : wide;
     values = ir_expand(s->ir, cast(s, values, work), selection.sizes);
     return cast(s, ir_scatter(s->ir, combiner, cast(s, x, work), values, selection.indices), dtype);
 }
@@ -178,10 +184,9 @@ static Node *index_put(CallSite *s) {
     return put(s, adds ? OP_ADD : OP_COPY, x, select_advanced(s, x), values);
 }
 
-static Node *scatter(CallSite *s) {
-    Node *x = arg_tensor(s, 0),
-         *values = arg_is_tensor(s, 3) ? arg_tensor(s, 3) : arg_as(s, 3, x->dtype);
-    Selection selection = select_elements(s, x);
+/* The part of argument 3 that a selection of elements covers. */
+static Node *scattered_values(CallSite *s, const Node *x, Selection selection) {
+    Node *values = arg_is_tensor(s, 3) ? arg_tensor(s, 3) : arg_as(s, 3, x->dtype);
     for (int d = 0; d < values->sizes.rank; d++) {
         if (values->sizes.rank != x->sizes.rank ||
             !expr_proves_le(selection.sizes.at[d], values->sizes.at[d]))
@@ -189,7 +194,81 @@ static Node *scatter(CallSite *s) {
         values =
             ir_slice(s->ir, values, d, ir_int(s->ir, 0), selection.sizes.at[d], ir_int(s->ir, 1));
     }
-    return put(s, s->rule->op, x, selection, values);
+    return values;
+}
+
+static Node *scatter(CallSite *s) {
+    Node *x = arg_tensor(s, 0);
+    Selection selection = select_elements(s, x);
+    return put(s, s->rule->op, x, selection, scattered_values(s, x, selection));
+}
+
+/* Operands: the result, the tensor, the values and their indices. All that equal the result share
+ * its gradient. As in eager, an element of the tensor takes a share even if it took no part. */
+static Node *of_extremes(Pullback *d, int operand) {
+    Node **of = d->node->operands, *y = of[0], *values = of[2], **indices = of + 3;
+    if (operand != 1 && operand != 2)
+        return NULL;
+    Node *kept = cast(d, op2(d, OP_EQ, of[1], y), y->dtype);
+    Node *won =
+        cast(d, op2(d, OP_EQ, values, ir_gather(d->ir, y, values->sizes, indices)), y->dtype);
+    if (!d->shared)
+        d->shared = op2(d, OP_DIV, d->g, ir_scatter(d->ir, OP_ADD, kept, won, indices));
+    return operand == 1 ? mul(d, kept, d->shared)
+                        : mul(d, won, ir_gather(d->ir, d->shared, values->sizes, indices));
+}
+
+static Node *with_extremes_gradient(CallSite *s, Node *y, Node *x, Selection selection,
+                                    Node *values) {
+    Node *operands[3 + MAX_DIMS] = {ir_detach(s->ir, y), x, values};
+    for (int d = 0; d < x->sizes.rank; d++)
+        operands[3 + d] = ir_expand(s->ir, selection.indices[d], selection.sizes);
+    return ir_derived(s->ir, (Attributes){.derivative = of_extremes}, 3 + x->sizes.rank, operands);
+}
+
+static Op combiner_named(CallSite *s, const char *name, DType dtype) {
+    if (!strcmp(name, "amax") || !strcmp(name, "amin"))
+        return !strcmp(name, "amax") ? OP_MAX : OP_MIN;
+    if (!strcmp(name, "prod") && !s->lineage)
+        return OP_MUL;
+    if (!strcmp(name, "sum") || (!strcmp(name, "mean") && dtype_is_float(dtype)))
+        return OP_ADD;
+    UNSUPPORTED(s, "the reduction %s needs PyTorch here", name);
+}
+
+/* Arguments 4 and 5 name the reduction, and say whether the tensor's own elements take part. */
+static Node *reduce_into(CallSite *s, Node *given, Selection selection, Node *values) {
+    const char *name = arg_word(s, 4, "");
+    bool includes = arg_bool(s, 5, true);
+    Op combiner = combiner_named(s, name, given->dtype);
+    Node *x = cast(s, given, combined_dtype(s, given, values));
+    values = ir_expand(s->ir, cast(s, values, x->dtype), selection.sizes);
+
+    Node *none = ir_constant(s->ir, BOOL, x->sizes, (Number){0}), *left_out = none;
+    if (!includes)
+        left_out = put(s, OP_COPY, none, selection, cast(s, like(s, values, 1), BOOL));
+    Node *nothing = ir_constant(s->ir, x->dtype, x->sizes, op_identity(combiner, x->dtype));
+    Node *y = put(s, combiner, where(s, left_out, nothing, x), selection, values);
+    if (!strcmp(name, "mean")) {
+        Node *own = cast(s, opk(s, OP_EQ, left_out, 0), I64);
+        Node *count = put(s, OP_ADD, own, selection, cast(s, like(s, values, 1), I64));
+        y = op2(s, OP_DIV, y, cast(s, count, y->dtype));
+    } else if (combiner != OP_ADD && s->lineage) {
+        y = with_extremes_gradient(s, y, where(s, left_out, ir_detach(s->ir, x), x), selection,
+                                   values);
+    }
+    return cast(s, y, given->dtype);
+}
+
+static Node *scatter_reduce(CallSite *s) {
+    Node *x = arg_tensor(s, 0);
+    Selection selection = select_elements(s, x);
+    return reduce_into(s, x, selection, scattered_values(s, x, selection));
+}
+
+static Node *index_reduce(CallSite *s) {
+    Node *x = arg_tensor(s, 0);
+    return reduce_into(s, x, select_slices(s, x, false), arg_tensor(s, 3));
 }
 
 const Rule indexing_rules[] = {
@@ -203,5 +282,7 @@ const Rule indexing_rules[] = {
     {"index_put _unsafe_index_put", 4, index_put},
     {"scatter.src scatter.value", 4, scatter, OP_COPY},
     {"scatter_add", 4, scatter, OP_ADD},
+    {"scatter_reduce.two", 6, scatter_reduce},
+    {"index_reduce", 6, index_reduce},
     {0},
 };

@@ -1,4 +1,4 @@
-/* Reductions and scans. Floats accumulate in float32 or wider. */
+/* Reductions, scans and histograms. Floats accumulate in float32 or wider. */
 #include <math.h>
 
 #include "daemon/compiler/lower/rule.h"
@@ -178,6 +178,38 @@ static Node *scan(CallSite *s) {
     return cast(s, ir_scan(s->ir, s->rule->op, wide, arg_dim(s, 1, x->sizes.rank, 0)), dtype);
 }
 
+/* Up to so many bins, each counts its own elements: atomic additions to a few places would queue.
+ */
+enum { FEW_BINS = 256 };
+
+static Node *count_by_bin(CallSite *s, Node *bin, Node *counts, int64_t bins) {
+    Dims sizes = DIMS(ir_int(s->ir, bins));
+    if (bins > FEW_BINS)
+        return ir_scatter(s->ir, OP_ADD, ir_constant(s->ir, I64, sizes, (Number){0}),
+                          cast(s, counts, I64), &bin);
+    Node *own = op2(s, OP_EQ, bin, ir_unsqueeze(s->ir, ir_iota(s->ir, sizes, 0), 1));
+    Node *ones = cast(s, op2(s, OP_AND, own, counts), I64);
+    return ir_reshape(s->ir, ir_reduce(s->ir, OP_ADD, ones, 1u << 1), sizes);
+}
+
+static Node *histogram(CallSite *s) {
+    Node *given = arg_tensor(s, 0);
+    DType dtype = given->dtype, work = dtype_is_float(dtype) ? dtype : I64;
+    int64_t bins = arg_int(s, 1, 100);
+    double from = arg_real(s, 2, 0), to = arg_real(s, 3, 0);
+    if (dtype_info(dtype)->bytes < 4 || bins < 1 || bins > INT32_MAX ||
+        !(fabs(from) + fabs(to) <= INT32_MAX) ||
+        !(dtype_is_float(dtype) ? dtype_round(dtype, from) < dtype_round(dtype, to)
+                                : trunc(from) < trunc(to)))
+        UNSUPPORTED(s, "it needs elements of 32 bits or more, bins, and an ordinary range");
+    Node *x = ir_reshape(s->ir, cast(s, given, work), DIMS(ir_numel(s->ir, given)));
+    Node *low = like(s, x, from), *high = like(s, x, to);
+    Node *within = op2(s, OP_AND, op2(s, OP_LE, low, x), op2(s, OP_LE, x, high));
+    Node *scaled = opk(s, OP_MUL, op2(s, OP_SUB, where(s, within, x, low), low), (double)bins);
+    Node *bin = cast(s, op2(s, OP_DIV, scaled, op2(s, OP_SUB, high, low)), I64);
+    return cast(s, count_by_bin(s, opk(s, OP_MIN, bin, (double)bins - 1), within, bins), dtype);
+}
+
 const Rule reduction_rules[] = {
     {"sum", 2, accumulate, OP_ADD, WHOLE},
     {"sum.dim_IntList", 4, accumulate, OP_ADD},
@@ -201,5 +233,6 @@ const Rule reduction_rules[] = {
     {"linalg_vector_norm", 5, vector_norm},
     {"cumsum", 3, scan, OP_ADD},
     {"cumprod", 3, scan, OP_MUL},
+    {"histc", 4, histogram, .flags = IS_DETACHED},
     {0},
 };
