@@ -61,6 +61,7 @@ compiler_sources = files(
   'lower/rules/reduction.c',
   'lower/rules/softmax.c',
   'lower/rules/sort.c',
+  'lower/rules/upsample.c',
   'lower/rules/view.c',
   'lower/value.c',
   'lower/window.c',

@@ -50,3 +50,24 @@ Node *windows(CallSite *s, Node *x, const Window *w, Number fill) {
     }
     return ir_view(ir, pad(ir, x, padded, start, fill), sizes, map);
 }
+
+Node *counting(Ir *ir, const Expr *size, int after) {
+    Dims sizes = dims_filled(after, ir_int(ir, 1));
+    dims_insert(&sizes, 0, size);
+    return ir_iota(ir, sizes, 0);
+}
+
+Node *windows_at(Ir *ir, Node *x, int dim, Node *places) {
+    Dims sizes = x->sizes;
+    sizes.at[dim] = places->sizes.at[0];
+    dims_insert(&sizes, dim + 1, places->sizes.at[1]);
+    Node *indices[MAX_DIMS];
+    for (int d = 0; d < x->sizes.rank; d++)
+        indices[d] =
+            d == dim ? ir_check(ir, places, x->sizes.at[d]) : ir_iota(ir, sizes, d + (d > dim));
+    return ir_gather(ir, x, sizes, indices);
+}
+
+Node *sum_away(Ir *ir, Node *x, int dim) {
+    return ir_squeeze(ir, ir_reduce(ir, OP_ADD, x, 1u << dim), 1u << dim);
+}

@@ -1,4 +1,4 @@
-/* Windows that slide along a tensor's last dimensions, for convolution and pooling. */
+/* Windows that slide along a tensor's dimensions, for convolution, pooling and resizing. */
 #pragma once
 
 #include "daemon/compiler/lower/rule.h"
@@ -28,3 +28,11 @@ static inline int64_t window_reach(const Window *w, int d) {
 Amounts arg_amounts(CallSite *s, int position, int rank, Amounts otherwise, int64_t least);
 /* [..., positions..., kernel...] of x, with `fill` outside it. */
 Node *windows(CallSite *s, Node *x, const Window *w, Number fill);
+
+/* 0 .. size - 1, followed by `after` dimensions of size 1. */
+Node *counting(Ir *ir, const Expr *size, int after);
+/* Windows that need not be evenly spaced: x's dimension `dim` becomes the first two of `places`,
+ * which has one more of size 1 for each later dimension of x. */
+Node *windows_at(Ir *ir, Node *x, int dim, Node *places);
+/* The sum along a dimension, without that dimension. */
+Node *sum_away(Ir *ir, Node *x, int dim);

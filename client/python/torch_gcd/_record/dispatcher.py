@@ -34,6 +34,7 @@ from torch_gcd._record.conventions import has_other_gradient, restate_clamp
 from torch_gcd._record.formulas import Formulas
 from torch_gcd._record.policies import Policy
 from torch_gcd._record.scalars import Scalars
+from torch_gcd._record.upsampling import is_upsampling, upsample
 
 aten = torch.ops.aten
 
@@ -172,6 +173,9 @@ class Dispatcher(TorchDispatchMode):
         if way is Way.EXPAND and func is aten.scaled_dot_product_attention.default:
             named = by_name(func, args, kwargs)
             return attend(self, named, list(filter(self.is_tracked, named.values())), self.on_gpu)
+        if way is Way.EXPAND and is_upsampling(func):
+            with self:
+                return upsample(func, args, kwargs)
         if way is Way.EXPAND:
             return expand_composite(self, func, args, kwargs, self.on_gpu)
         is_of_formula = way is Way.PYTORCH and "_backward" in func.name() and is_hidden(self.node)
