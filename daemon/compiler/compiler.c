@@ -24,6 +24,7 @@ static const Stage joint_stages[] = {
     {"lower", lower, NO_SUBSYSTEM},
     {"fold", fold, SUBSYSTEM_PRE_GRAD},
     {"cse", cse, SUBSYSTEM_PRE_GRAD},
+    {"lean_attention", lean_attention, SUBSYSTEM_PRE_GRAD},
     {"dead_code", dead_code, SUBSYSTEM_PRE_GRAD},
     {"pad_products", pad_products, SUBSYSTEM_PRE_GRAD},
     {"place_operands", place_operands, NO_SUBSYSTEM},

@@ -8,10 +8,11 @@
 /* Every optional thing that the compiler does, with what one application of it is. The IR must
  * stay right when any of them is skipped. */
 #define PASSES(X)                                                                                  \
-    X(LOWER, "lower")         /* a call is compiled, not left to the client */                     \
-    X(FOLD, "fold")           /* a node is replaced by a simpler one */                            \
-    X(CSE, "cse")             /* a node is replaced by its earlier twin */                         \
-    X(DEAD_CODE, "dead_code") /* an unused node is dropped */                                      \
+    X(LOWER, "lower")                   /* a call is compiled, not left to the client */           \
+    X(FOLD, "fold")                     /* a node is replaced by a simpler one */                  \
+    X(CSE, "cse")                       /* a node is replaced by its earlier twin */               \
+    X(DEAD_CODE, "dead_code")           /* an unused node is dropped */                            \
+    X(LEAN_ATTENTION, "lean_attention") /* attention loses a mask, or copies of heads */           \
     X(PAD, "pad_products")    /* a matrix product gets sizes that suit the tensor cores */         \
     X(RECOMPUTE, "recompute") /* backward may compute a node again, and not have it saved */       \
     X(THIN, "thin_products")  /* a product of a few rows becomes a kernel, or two become one */    \

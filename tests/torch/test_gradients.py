@@ -11,6 +11,7 @@ from support.gradients import (
     compare_gradients,
     differentiate,
     same_as_eager,
+    whole,
 )
 from torch.utils._pytree import tree_leaves
 from torch_gcd._record.conventions import clamps_are_strict
@@ -194,3 +195,14 @@ def test_a_variance_with_no_freedom_left(correction):
 
     values = [tensor([0.0, 2.0, 4.0], torch.float64).requires_grad_() for _ in range(4)]
     check_gradients(function, *values)
+
+
+@pytest.mark.parametrize(
+    "op", [F.conv1d, lambda x, w: x.cummax(0).values * w[0]], ids=["library", "opaque"]
+)
+def test_each_copy_in_a_broadcast_input_has_its_own_gradient(op):
+    def function(x, w):
+        return op(x, w)
+
+    x = rand(1, 3, 5, dtype=torch.float64).expand(4, -1, -1).requires_grad_()
+    compare_gradients(whole(function), function, x, leaf(2, 3, 5))

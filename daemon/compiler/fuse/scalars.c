@@ -149,31 +149,6 @@ Dims body_indexed_element(Body *b, Node *node, Dims sizes, const Dims *index, Sc
     return at;
 }
 
-/* Each run of dimensions with the same product on both sides is converted alone. So an index that
- * is out of range, under a mask, does not tangle with the others. */
-static Dims reshaped_element(Ir *ir, const Dims *sizes, const Dims *index, const Dims *source) {
-    Dims at = dims_filled(source->rank, ir_int(ir, 0));
-    const Expr *flat = ir_int(ir, 0), *covered = ir_int(ir, 1), *run = covered;
-    Axes axes = 0;
-    for (int k = sizes->rank, d = source->rank; k || d;) {
-        if (k && (!d || expr_proves_le(covered, run))) {
-            k--;
-            flat = expr_add(flat, expr_mul(index->at[k], covered));
-            covered = expr_mul(covered, sizes->at[k]);
-        } else {
-            axes |= 1u << --d;
-            run = expr_mul(run, source->at[d]);
-        }
-        if ((covered == run && axes) || (!k && !d)) {
-            index_split(&at, expr_rejoin(flat), source, order_row_major(), axes);
-            flat = ir_int(ir, 0);
-            covered = run = ir_int(ir, 1);
-            axes = 0;
-        }
-    }
-    return at;
-}
-
 static Scalar *evaluate_random(Body *b, Node *node, const Dims *index, Scalar *mask) {
     Ir *ir = b->f->ir;
     Dims strides = dims_dense(&node->sizes, order_row_major());
@@ -212,7 +187,7 @@ Scalar *body_compute(Body *b, Node *node, const Dims *index, Scalar *mask) {
     case OP_IOTA:
         return add(b, (Scalar){SCALAR_INDEX, I64, .index = index->at[node->with.position]});
     case OP_RESHAPE:
-        at = reshaped_element(ir, &node->sizes, index, &node->operands[0]->sizes);
+        at = index_reshape(ir->algebra, index, &node->sizes, &node->operands[0]->sizes);
         return body_evaluate(b, node->operands[0], &at, mask);
     case OP_VIEW:
         at = map_apply(node->with.map, index);

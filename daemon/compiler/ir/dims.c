@@ -144,3 +144,28 @@ void index_split(Dims *index, const Expr *flat, const Dims *sizes, Order order, 
         index->at[outermost = d] = flat;
     }
 }
+
+/* Each run of dimensions with the same product on both sides is converted alone. So an index that
+ * is out of range, under a mask, does not tangle with the others. */
+Dims index_reshape(Algebra *algebra, const Dims *index, const Dims *sizes, const Dims *source) {
+    Dims at = dims_filled(source->rank, expr_int(algebra, 0));
+    const Expr *flat = expr_int(algebra, 0), *covered = expr_int(algebra, 1), *run = covered;
+    Axes axes = 0;
+    for (int k = sizes->rank, d = source->rank; k || d;) {
+        if (k && (!d || expr_proves_le(covered, run))) {
+            k--;
+            flat = expr_add(flat, expr_mul(index->at[k], covered));
+            covered = expr_mul(covered, sizes->at[k]);
+        } else {
+            axes |= 1u << --d;
+            run = expr_mul(run, source->at[d]);
+        }
+        if ((covered == run && axes) || (!k && !d)) {
+            index_split(&at, expr_rejoin(flat), source, order_row_major(), axes);
+            flat = expr_int(algebra, 0);
+            covered = run = expr_int(algebra, 1);
+            axes = 0;
+        }
+    }
+    return at;
+}

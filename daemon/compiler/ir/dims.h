@@ -55,3 +55,5 @@ const Expr *dims_span(Algebra *algebra, const Dims *sizes, const Dims *strides);
 const Expr *index_flatten(Algebra *algebra, const Dims *index, const Dims *strides);
 /* Sets index[d] for each d in `axes`, so that `flat` counts through them in the given order. */
 void index_split(Dims *index, const Expr *flat, const Dims *sizes, Order order, Axes axes);
+/* The index of the same element in row-major order, under the sizes `source`. */
+Dims index_reshape(Algebra *algebra, const Dims *index, const Dims *sizes, const Dims *source);

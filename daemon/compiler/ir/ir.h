@@ -209,7 +209,8 @@ Node *ir_scan(Ir *ir, Op combiner, Node *x, int dim);
 enum { LONGEST_SORT = 1024 };
 Node *ir_sort(Ir *ir, Node *x, bool is_bitonic);
 Node *ir_copy(Ir *ir, Node *x, Dims strides, CopyPurpose purpose);
-/* The value in memory at these strides, which may be 0. */
+/* The value in memory at these strides, which may be 0. It then keeps one of the copies alone, so
+ * a derivative must name x, and not this. */
 Node *ir_pin(Ir *ir, Node *x, Dims strides);
 /* Stores x in an input, at the strides and offset of `place`. */
 Node *ir_write(Ir *ir, Node *x, int input, Location place);

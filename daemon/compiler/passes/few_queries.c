@@ -27,28 +27,6 @@ static Node *unpinned(Ir *ir, Node *x) {
     return source && source != x->operands[0] ? ir_review(ir, x, source) : x;
 }
 
-/* How many neighbouring heads are copies of one, as models make them for grouped queries. */
-static int64_t count_repeats(const Ir *ir, const Node *x) {
-    if (expr_is(x->location.strides.at[1], 0))
-        return x->sizes.at[1]->min;
-    if (x->op != OP_RESHAPE)
-        return 1;
-    const Node *source = x->operands[0];
-    const Expr *head = expr_mul(x->sizes.at[2], x->sizes.at[3]), *inner = ir_int(ir, 1);
-    for (int d = source->sizes.rank; d-- > 0; inner = expr_mul(inner, source->sizes.at[d])) {
-        const Expr *size = source->sizes.at[d];
-        if (inner == head && expr_is(source->location.strides.at[d], 0) && expr_is_constant(size) &&
-            size->min > 1 && x->sizes.at[1]->min % size->min == 0)
-            return size->min;
-    }
-    return 1;
-}
-
-static Node *each_head_once(Ir *ir, Node *x, int64_t repeats) {
-    return ir_slice(ir, x, 1, ir_int(ir, 0), expr_over(x->sizes.at[1], repeats),
-                    ir_int(ir, repeats));
-}
-
 static bool is_head_size(const Expr *size) {
     return expr_is_constant(size) && size->min > 0 && size->min % 8 == 0 &&
            size->min <= LARGEST_HEAD;
@@ -126,9 +104,7 @@ static Node *attend(Ir *ir, const Node *step) {
     const Gcd__Library *library = step->with.library;
     Node *q = step->operands[0], *k = unpinned(ir, step->operands[1]),
          *v = unpinned(ir, step->operands[2]);
-    int64_t repeats = count_repeats(ir, k) == count_repeats(ir, v) ? count_repeats(ir, k) : 1;
-    k = each_head_once(ir, k, repeats);
-    v = each_head_once(ir, v, repeats);
+    attention_distinct_heads(ir, &k, &v);
     const Expr *const *size = q->sizes.at;
     Node *bias = make_bias(ir, step, DIMS(size[0], size[1], size[2], k->sizes.at[2]));
     double scale = library->n_reals > 1 ? library->reals[1] : 1 / sqrt((double)size[3]->min);

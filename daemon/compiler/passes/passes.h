@@ -6,6 +6,7 @@
 void fold(Ir *ir);
 void cse(Ir *ir);
 void dead_code(Ir *ir);
+void lean_attention(Ir *ir);
 void pad_products(Ir *ir);
 /* Copies each operand of a matrix product that cuBLASLt could not read where it lies. */
 void place_operands(Ir *ir);
@@ -16,6 +17,9 @@ void make_writes(Ir *ir);
 void split_reductions(Ir *ir);
 /* Must come after the last cse(), which could merge the buffers of two outputs. */
 void elide_copies(Ir *ir);
+
+/* If both repeat each head as often, as models do for grouped queries, drops the copies. */
+bool attention_distinct_heads(Ir *ir, Node **key, Node **value);
 
 /* A tensor whose rows to reduce are cut into pieces. */
 typedef struct {

@@ -49,7 +49,7 @@ static Node *attention_gradient(Pullback *d, int operand) {
             PUSH(ir->arena, operands, step->operands[i]);
         d->shared = ir_library(ir, library, (int)operands.count, operands.at);
     }
-    const Node *x = d->node->operands[operand];
+    const Node *x = step->operands[operand - 1];
     return ir_result(ir, d->shared, operand - 1, x->dtype, x->sizes,
                      gradient_strides(forward->op, x));
 }
@@ -63,10 +63,11 @@ static Node *library_attention(CallSite *s, Signature at, Layout result) {
     if (!arg_is_none(s, at.scale))
         ADD(ir->arena, library, reals, arg_real(s, at.scale, 0));
     bool masked = !arg_is_none(s, at.mask);
-    Node *operands[] = {NULL, arg_pinned(s, 0), arg_pinned(s, 1), arg_pinned(s, 2),
-                        masked ? arg_pinned(s, at.mask) : NULL};
-    Node *step = ir_library(ir, library, 3 + masked, operands + 1);
-    operands[0] = ir_result(ir, step, 0, result.dtype, result.sizes, result.strides);
+    Node *pinned[] = {arg_pinned(s, 0), arg_pinned(s, 1), arg_pinned(s, 2),
+                      masked ? arg_pinned(s, at.mask) : NULL};
+    Node *step = ir_library(ir, library, 3 + masked, pinned);
+    Node *operands[] = {ir_result(ir, step, 0, result.dtype, result.sizes, result.strides),
+                        arg_tensor(s, 0), arg_tensor(s, 1), arg_tensor(s, 2)};
     return ir_derived(ir, (Attributes){.derivative = attention_gradient}, 4, operands);
 }
 

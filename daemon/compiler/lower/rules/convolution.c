@@ -33,9 +33,10 @@ static Node *library_convolution(CallSite *s, const Window *w, int64_t groups, L
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         for (int d = 0; d < w->rank; d++)
             ADD(arena, library, integers, lists[i].at[d]);
-    Node *operands[] = {NULL, arg_pinned(s, 0), arg_pinned(s, 1)};
-    Node *step = ir_library(s->ir, library, 2, operands + 1);
-    operands[0] = ir_result(s->ir, step, 0, result.dtype, result.sizes, result.strides);
+    Node *x = arg_pinned(s, 0), *weight = arg_pinned(s, 1);
+    Node *step = ir_library(s->ir, library, 2, (Node *[]){x, weight});
+    Node *operands[] = {ir_result(s->ir, step, 0, result.dtype, result.sizes, result.strides),
+                        arg_tensor(s, 0), arg_tensor(s, 1)};
     return ir_derived(s->ir, (Attributes){.derivative = convolution_gradient}, 3, operands);
 }
 

@@ -1,0 +1,97 @@
+/* Models hand attention more than it needs: a dense mask that is only causal, and a copy of each
+ * shared head for every query head. The library's kernel is much quicker if it is told instead.
+ * This comes before differentiation, so backward is told too. */
+#include "common/plan/plan.h"
+#include "daemon/compiler/ir/known.h"
+#include "daemon/compiler/passes/passes.h"
+
+/* A bias at or below this leaves a key no weight beside one without. */
+static const double HIDING = -1e30;
+
+/* Only the graph's own broadcast counts, since that sums the copies' gradients too. */
+static Node *each_head_once(Ir *ir, Node *x) {
+    Node *spread = x->op == OP_RESHAPE ? x->operands[0] : x;
+    const Expr *head = expr_mul(x->sizes.at[2], x->sizes.at[3]), *inner = ir_int(ir, 1);
+    if (spread->op != OP_VIEW || !expr_is_constant(x->sizes.at[1]))
+        return x;
+    for (int d = spread->sizes.rank; d-- > 0; inner = expr_mul(inner, spread->sizes.at[d])) {
+        const Expr *copies = spread->sizes.at[d];
+        if (inner == head && expr_is(spread->with.map->step.at[d], 0) && expr_is_constant(copies) &&
+            copies->min > 1 && x->sizes.at[1]->min % copies->min == 0) {
+            Dims once = spread->sizes, sizes = x->sizes;
+            once.at[d] = ir_int(ir, 1);
+            sizes.at[1] = expr_over(sizes.at[1], copies->min);
+            return ir_reshape(ir, ir_view(ir, spread->operands[0], once, *spread->with.map), sizes);
+        }
+    }
+    return x;
+}
+
+bool attention_distinct_heads(Ir *ir, Node **key, Node **value) {
+    Node *k = each_head_once(ir, *key), *v = each_head_once(ir, *value);
+    if (k == *key || v == *value || k->sizes.at[1] != v->sizes.at[1])
+        return false;
+    *key = k;
+    *value = v;
+    return true;
+}
+
+static bool is_attention(const Node *step) {
+    return step->op == OP_LIBRARY && plan_token_count(step->with.library->op) &&
+           step->operands[0]->sizes.rank == 4;
+}
+
+static void drop_mask(Ir *ir, Node *step) {
+    const Node *mask = step->operands[3];
+    const Expr *queries = step->operands[0]->sizes.at[2], *keys = step->operands[1]->sizes.at[2];
+    int last = mask->sizes.rank - 1;
+    Dims index = known_any_index(mask);
+    Known bias = known_at(ir, mask, &index);
+    bool is_causal = last > 0 && queries == keys && mask->sizes.at[last - 1] == queries &&
+                     mask->sizes.at[last] == keys &&
+                     known_by_test(&bias, expr_sub(index.at[last - 1], index.at[last])) &&
+                     bias.no <= HIDING;
+    if (!(is_causal || known_is_constant(bias)) || bias.yes != 0 ||
+        !session_applies(ir->session, PASS_LEAN_ATTENTION, step->call))
+        return;
+    Gcd__Library *library = arena_copy(ir->arena, step->with.library, sizeof *library);
+    int64_t causal = is_causal || library->integers[0];
+    library->integers = arena_copy(ir->arena, &causal, sizeof causal);
+    step->with.library = library;
+    step->count = 3;
+}
+
+/* Dense, and with its heads inside the positions if it lies so now. */
+static Node *pinned(Ir *ir, Node *x) {
+    Order order = ir_order(x).at[1] == 2 ? (Order){{0, 2, 1, 3}} : order_row_major();
+    return ir_pin(ir, x, dims_dense(&x->sizes, order));
+}
+
+/* The node states the derivative of a step's result, by its query, key and value. */
+static void share_heads(Ir *ir, Node *derived) {
+    Node **of = derived->operands, *key = of[2], *value = of[3];
+    const Node *result = of[0], *step = result->operands[0];
+    if (step->with.library->op == GCD__LIBRARY__OP__ATTENTION_EFFICIENT ||
+        !attention_distinct_heads(ir, &key, &value) ||
+        !session_applies(ir->session, PASS_LEAN_ATTENTION, step->call))
+        return;
+    Node *operands[] = {step->operands[0], NULL, NULL, step->count > 3 ? step->operands[3] : NULL};
+    operands[1] = pinned(ir, of[2] = key);
+    operands[2] = pinned(ir, of[3] = value);
+    of[0] = ir_result(ir, ir_library(ir, step->with.library, step->count, operands), 0,
+                      result->dtype, result->sizes, result->strides);
+}
+
+static Node *make_lean(Ir *ir, Node *node, void *context) {
+    (void)context;
+    if (is_attention(node) && node->count > 3)
+        drop_mask(ir, node);
+    if (node->op == OP_DERIVED && node->operands[0]->op == OP_RESULT &&
+        is_attention(node->operands[0]->operands[0]))
+        share_heads(ir, node);
+    return node;
+}
+
+void lean_attention(Ir *ir) {
+    ir_rewrite(ir, make_lean, NULL);
+}
