@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Counting, compare, leaf, rand, tensor
-from support.gradients import check_gradients
+from support.checks import DEVICE, Counting, compare, leaf, rand, tensor
+from support.gradients import check_gradients, whole
 from torch.utils.checkpoint import checkpoint
+from torch_gcd import GcdWarning
 
 
 def test_opaque_steps_without_a_gradient_stay_direct():
@@ -101,3 +102,39 @@ def test_a_write_through_a_transpose_keeps_the_owners_strides():
 
     compiled = torch.compile(function, backend="gcd", dynamic=True, options={"route": "aot"})
     compare(compiled, function, leaf(5, 3, 4))
+
+
+@torch.compiler.allow_in_graph
+def doubles_a_leaf(x):
+    return x * 2 if x.is_leaf else x * 3
+
+
+class Halving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x / 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.div_(2)
+
+
+def writes_between_uses(w):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        first = w @ w
+        with torch.no_grad():
+            w.add_(1)
+        return first + w @ w
+
+
+DIFFERENCES = {
+    "uses is_leaf": lambda x: doubles_a_leaf(x),
+    "writes to its incoming gradient": lambda x: Halving.apply(x).sin(),
+    "writes to a weight under autocast": writes_between_uses,
+}
+
+
+@pytest.mark.parametrize("words", DIFFERENCES)
+def test_what_may_differ_from_eager_is_warned_of(words):
+    with pytest.warns(GcdWarning, match=words):
+        whole(DIFFERENCES[words], "aot")(leaf(4, 4, dtype=torch.float32))

@@ -2,9 +2,9 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -20,8 +20,11 @@ from torch_gcd._settings import log, named_target
 class Located(Protocol):
     """A call of a graph, as far as a message needs it."""
 
-    op: Callable[..., Any]
-    node: torch.fx.Node
+    @property
+    def op(self) -> object: ...
+
+    @property
+    def node(self) -> torch.fx.Node: ...
 
 
 class Program(NamedTuple):

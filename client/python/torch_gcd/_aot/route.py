@@ -8,6 +8,7 @@ import torch
 
 from torch_gcd import _stats
 from torch_gcd._aot.cache import cache_tag
+from torch_gcd._aot.differences import warn_of_differences
 from torch_gcd._aot.inputs import (
     keeping_merged_in_place,
     refuse_other_offsets,
@@ -89,5 +90,6 @@ def through_aot(
         with writing_by_index(module):
             return aot.compile_parts(module, inputs, compile_part, load_part, tag)
 
+    warn_of_differences(module.graph)
     compiled = watching_unused_outputs(module.graph, compile_apart(module, compile_rest))
     return keeping_merged_in_place(module.graph, inputs, compiled)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_gcd._aot.differences import WRITTEN_GRADIENT
 from torch_gcd._dynamo.cuts import NeedsCut
 from torch_gcd._errors import NotDirect, warn_once
 from torch_gcd._graph.graph import ATTACH, BACKWARD, Backward, Call, Value, values_in, written_roots
@@ -17,11 +18,6 @@ if TYPE_CHECKING:
 
 # From the gradient of each result, that of each source or None.
 Formula = Callable[[list[torch.Tensor]], Sequence[Any]]
-
-_WRITTEN_GRADIENT = (
-    "gcd: a custom backward writes to its incoming gradient. Code outside the compiled graph will "
-    "not see that write, as it may in eager: clone the gradient first"
-)
 
 
 def attach(d: "Dispatcher", results: list[Value], sources: list[Value]) -> Call:
@@ -80,7 +76,7 @@ def record_backward(d: "Dispatcher", call: Call, formula: Formula) -> None:
     used = values_in([[(inner.args, inner.kwargs) for inner in calls[1:]], gradients])
     written = written_roots(calls)
     if not written.isdisjoint(incoming):
-        warn_once(_WRITTEN_GRADIENT)
+        warn_once(WRITTEN_GRADIENT)
         raise NotDirect("aliasing", f"{call.node.name}'s backward writes to its incoming gradient")
     if not written <= made:
         raise NotDirect("aliasing", f"{call.node.name}'s backward writes to a tensor of forward")
