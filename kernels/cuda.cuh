@@ -79,6 +79,14 @@ DEVICE void add_atomically(long long &place, long long x) {
     atomicAdd(reinterpret_cast<unsigned long long *>(&place), x);
 }
 
+// To 16 aligned bytes. It needs sm_90.
+DEVICE void add_atomically(float *first, const float (&x)[4]) {
+    asm volatile("red.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(first), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+                 : "memory");
+}
+
 // `Word` is the unsigned integer of T's size.
 template <class Combiner, class Word, class T>
 DEVICE void combine_in_word(Word *word, T x) {

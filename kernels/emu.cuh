@@ -121,6 +121,11 @@ void add_atomically(T &place, T x) {
         __builtin_add_overflow(place, x, &place);
 }
 
+inline void add_atomically(float *first, const float (&x)[4]) {
+    for (int i = 0; i < 4; i++)
+        first[i] += x[i];
+}
+
 template <class Combiner, class T>
 void combine_atomically(T &place, T x) {
     place = Combiner::of(place, x);

@@ -162,6 +162,11 @@ DEVICE void store_pack(T *tensor, Index first, const Pack<T, N> &pack) {
     *reinterpret_cast<Pack<T, N> *>(tensor + first) = pack;
 }
 
+template <class Index>
+DEVICE void add_pack(float *tensor, Index first, const Pack<float, 4> &pack) {
+    add_atomically(tensor + first, pack.at);
+}
+
 // A NaN wins.
 template <class T>
 DEVICE T maximum(T a, T b) {

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.checks import DEVICE, check, rand, sweep, tensor
 from support.gradients import check_gradients, each_way
+from support.plans import shown
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int8, torch.int64]
 
@@ -70,3 +71,15 @@ def test_an_input_is_changed_in_place():
 def test_many_values_meet_in_few_places():
     index = torch.randint(3, (20000,), device=DEVICE)
     check(reducing("amax", False), rand(3, 2), index, rand(20000, 2))
+
+
+@pytest.mark.parametrize(("width", "dim", "is_wide"), [(8, 0, True), (6, 0, False), (8, 1, False)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_neighbours_in_a_row_are_added_at_once(width, dim, is_wide, in_place, graphs, daemon):
+    def function(x, index, values):
+        return (x.index_add_ if in_place else x.index_add)(dim, index, values * 2)
+
+    index = torch.randint(5, (width,), device=DEVICE)
+    check(function, rand(width, width), index, rand(width, width))
+    is_recent = DEVICE.type == "cpu" or torch.cuda.get_device_capability() >= (9, 0)
+    assert ("add_pack(" in shown(graphs, daemon)) == (is_wide and is_recent)

@@ -158,8 +158,9 @@ void emit_work(Emitter *e, const Segment *segment, const Access *access) {
         const Expr *first = emitter_store_address(e, member);
         if (first) {
             const char *buffer = spell_buffer(e, member->node, true, true);
-            line(e, "%sstore_pack(%s, %s, out%zu);", spell_guard(e, access), buffer,
-                 spell_index(e, first), emitter_member_number(e, member));
+            line(e, "%s%s_pack(%s, %s, out%zu);", spell_guard(e, access),
+                 scatters(member->node) ? "add" : "store", buffer, spell_index(e, first),
+                 emitter_member_number(e, member));
         } else if (!stores_by_lane(member)) {
             emit_store(e, member, access);
         }

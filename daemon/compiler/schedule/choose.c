@@ -25,7 +25,9 @@ static const Choice *choose(const Group *group, int most_lanes) {
 
 /* Lanes that make no wide access would only spread a warp's narrow ones apart. */
 static bool keeps_its_lanes(const Emitter *e) {
-    return emitter_has_packs(e) &&
+    const Member *first = e->body->members.at[0];
+    return (scatters(first->node) ? emitter_store_address(e, first) != NULL
+                                  : emitter_has_packs(e)) &&
            session_applies(e->ir->session, PASS_VECTORIZE, e->group->members.at[0]->call);
 }
 
