@@ -2,9 +2,19 @@
  * Every function here fails the arena on a mistake. */
 #pragma once
 
+#include <string.h>
+
 #include "common/size.h"
 
 enum { MAX_CALLS = 1 << 20, MAX_SYMBOLS = 256, MAX_EXPR_TERMS = 512, MAX_WORD = 256 };
+
+/* The opaque op that launches a Triton kernel. It queues its work on the current stream, and does
+ * the same whenever its operands' addresses and the graph's symbols are the same. */
+#define GCD_TRITON "gcd.triton"
+
+static inline bool op_is_triton(const char *op) {
+    return !strcmp(op, GCD_TRITON);
+}
 
 /* X(verb, name, field): the lines "allow tf32" and so on. */
 #define GRAPH_FLAGS(X)                                                                             \

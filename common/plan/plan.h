@@ -22,6 +22,9 @@ static inline StepKind step_kind(const Step *step) {
     return (StepKind)step->kind_case;
 }
 
+/* Whether it is an opaque step that a CUDA graph can hold. */
+bool step_is_triton(const Step *step);
+
 typedef enum {
     ACCESS_ALLOCATE,
     ACCESS_USE,    /* reads or writes it */

@@ -1,4 +1,10 @@
+#include "common/graph/graph.h"
 #include "common/plan/plan.h"
+
+bool step_is_triton(const Step *step) {
+    return step_kind(step) == STEP_OPAQUE && !step->opaque->n_results &&
+           op_is_triton(step->opaque->op);
+}
 
 typedef struct {
     void (*visit)(void *context, BufferAccess access);

@@ -46,6 +46,7 @@ static const Stage final_stages[] = {
     {"make_writes", make_writes, NO_SUBSYSTEM},
     {"cse", cse, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
     {"dead_code", dead_code, SUBSYSTEM_POST_GRAD},
+    {"lend_buffers", lend_buffers, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
     {"elide_copies", elide_copies, SUBSYSTEM_POST_GRAD},
     {0},
 };

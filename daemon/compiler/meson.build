@@ -74,6 +74,7 @@ compiler_sources = files(
   'passes/in_place.c',
   'passes/layout.c',
   'passes/lean_attention.c',
+  'passes/lend.c',
   'passes/pad_products.c',
   'passes/split_reductions.c',
   'passes/thin_products.c',

@@ -46,6 +46,13 @@ typedef struct Scratch {
     void *(*take)(struct Scratch *self, size_t bytes, Error *error);
 } Scratch;
 
+/* Work of the host's own. */
+typedef struct {
+    bool (*run)(void *context, Error *error);
+    void (*free)(void *context);
+    void *context;
+} Callback;
+
 /* All but `enter` and `close` must be called between `enter` and `leave`. Only `copy` spoils a
  * capture that a user has under way. */
 typedef struct {
@@ -107,3 +114,6 @@ static inline void **kernel_parameters(const KernelCall *call, void **parameters
 
 Device *device_open_cuda(int ordinal, Error *error);
 Device *device_open_emulator(Error *error);
+/* The emulator's capture sees no work but libgcd's. This adds the host's, and on success the graph
+ * owns the callback. */
+bool emulator_capture_callback(Device *emulator, Callback callback, Error *error);

@@ -53,6 +53,9 @@ struct Host {
     bool (*library)(Host *host, const Gcd__Library *op, HostCall *call, Error *error);
     /* It is called outside the device's context, which is the user's to see and to change. */
     bool (*opaque)(Host *host, uint32_t position, HostCall *call, Error *error);
+    /* Puts the work of a step that has no results into the device's capture. */
+    bool (*record_opaque)(Host *host, Device *device, uint32_t position, HostCall *call,
+                          Error *error);
     /* It fills a token that starts as zeros. False if it is not plain memory. */
     bool (*inspect_token)(Host *host, void *handle, Token *token, void **data);
     /* Over the memory's data if it has any, and otherwise a new one, whose data is NULL if it has

@@ -137,6 +137,11 @@ static void run_opaque(Executor *e, const Gcd__Opaque *op) {
     HostCall call = prepare_call(e, op->operands, op->n_operands, op->results, op->n_results);
     for (size_t i = 0; i < op->n_scalars; i++)
         APPEND(e->arena, call.scalars, call.scalar_count, value_of(e, op->scalars[i]));
+    if (e->host->is_recording) {
+        executor_require(
+            e, e->host->record_opaque(e->host, e->device, e->step->call, &call, &e->cause));
+        return;
+    }
     e->device->methods->leave(e->device);
     bool done = e->host->opaque(e->host, e->step->call, &call, &e->cause);
     for (size_t i = 0; done && i < op->n_results; i++)

@@ -49,6 +49,8 @@ bool native_library(Host *host, const Gcd__Library *op, HostCall *step, Error *e
 
 PyObject *native_new_replayer(PyObject *module, PyObject *args);
 PyObject *native_replay_counts(PyObject *module, PyObject *args);
-/* Host.reserve and Host.weights */
+/* Host.record_opaque, Host.reserve and Host.weights */
+bool native_record_opaque(Host *host, Device *device, uint32_t position, HostCall *call,
+                          Error *error);
 Workspace *native_reserve(Host *host, size_t bytes);
 Weights native_weights(Host *host);

@@ -9,15 +9,19 @@ typedef struct {
     PyGILState_STATE state;
 } PythonWorkspace;
 
-/* Gives up the result of a call, which is a count, or else gives -1. An interrupt is raised again
- * afterwards. */
-static long long take_number(PyObject *result) {
-    long long number = result ? PyLong_AsLongLong(result) : -1;
-    Py_XDECREF(result);
+/* An interrupt is raised again afterwards. */
+static void forget_exception(void) {
     bool is_interrupt = PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
     PyErr_Clear();
     if (is_interrupt)
         PyErr_SetInterrupt();
+}
+
+/* Gives up the result of a call, which is a count, or else gives -1. */
+static long long take_number(PyObject *result) {
+    long long number = result ? PyLong_AsLongLong(result) : -1;
+    Py_XDECREF(result);
+    forget_exception();
     return number;
 }
 
@@ -55,8 +59,8 @@ static void leave(Workspace *workspace) {
     PyGILState_Release(w->state);
 }
 
-/* The GIL is kept until `leave`. Another thread's torch.cuda.synchronize() would fail during the
- * capture, and a finalizer could spoil it. */
+/* The GIL is kept until `leave`, but for the launches of Triton kernels. Another thread's
+ * torch.cuda.synchronize() would fail during the capture, and a finalizer could spoil it. */
 static bool enter(Workspace *workspace, void *stream, Error *error) {
     PythonWorkspace *w = (PythonWorkspace *)workspace;
     w->state = PyGILState_Ensure();
@@ -68,6 +72,46 @@ static bool enter(Workspace *workspace, void *stream, Error *error) {
         return true;
     leave(workspace);
     return false;
+}
+
+static bool launch(void *function, Error *error) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *result = PyObject_CallNoArgs(function);
+    bool done = result;
+    Py_XDECREF(result);
+    forget_exception();
+    PyGILState_Release(state);
+    return done || error_set(error, ERROR_DEVICE, "a Triton kernel cannot be launched");
+}
+
+static void free_launch(void *function) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    Py_XDECREF((PyObject *)function);
+    PyGILState_Release(state);
+}
+
+/* `enter` has taken the GIL, and has made the capture's stream PyTorch's current one. If this
+ * fails, the plain steps follow, and raise what they must. */
+bool native_record_opaque(Host *host, Device *device, uint32_t position, HostCall *call,
+                          Error *error) {
+    PythonHost *python = (PythonHost *)host;
+    PyObject *operands = native_operands(&python->host, call);
+    PyObject *function =
+        operands ? PyObject_CallMethod(python->caller, "bind", "INN", position, operands,
+                                       native_list(call->scalars, call->scalar_count))
+                 : NULL;
+    if (!function) {
+        forget_exception();
+        return error_set(error, ERROR_DEVICE, "a Triton kernel cannot be given its operands");
+    }
+    bool is_emulated = !python->host.shim->get_stream;
+    bool done =
+        is_emulated
+            ? emulator_capture_callback(device, (Callback){launch, free_launch, function}, error)
+            : launch(function, error);
+    if (!is_emulated || !done)
+        free_launch(function);
+    return done;
 }
 
 Workspace *native_reserve(Host *host, size_t bytes) {

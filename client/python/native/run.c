@@ -45,6 +45,7 @@ static bool invoke(PythonHost *python, Program *program, Invocation *call, Error
     host->allocate = native_allocate;
     host->library = native_library;
     host->opaque = call_back;
+    host->record_opaque = native_record_opaque;
     host->reserve = native_reserve;
     host->weights = native_weights;
     python->thread = PyEval_SaveThread();

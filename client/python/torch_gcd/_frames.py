@@ -1,13 +1,11 @@
 """What becomes of each frame that Dynamo is to compile for gcd."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from torch_gcd._collector import collector_paused
 from torch_gcd._errors import warn_once
 from torch_gcd._private.frames import Frame
 from torch_gcd._progress import showing
@@ -15,18 +13,6 @@ from torch_gcd._progress import showing
 # A release joins once tests/torch/test_restore_changes.py has passed on it in full: one that reads
 # something new without a guard would give stale frames, and no error.
 RELEASES = ("2.11.0", "2.16.0")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes millions of objects that live to its end, so collecting meanwhile is wasted."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _restore_mode() -> str:
@@ -43,7 +29,8 @@ def _restore_mode() -> str:
 def compile_frame(frame: Frame) -> Any:
     code = frame.code
     subject = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
-    with _collector_paused(), showing("tracing", subject):
+    # A trace makes millions of objects that live to its end, so collecting meanwhile is wasted.
+    with collector_paused(), showing("tracing", subject):
         if (mode := _restore_mode()) == "0":
             return frame.trace()
         from torch_gcd._restore.main import restore_or_trace

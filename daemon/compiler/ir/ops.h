@@ -26,8 +26,9 @@
     X(MATMUL, -1, STEP)    /* [batch, m, k] x [batch, k, n], plus perhaps a bias [n] */            \
     X(LIBRARY, -1, STEP)   /* `library` of the operands; no value of its own */                    \
     X(OPAQUE, -1, STEP)    /* the client runs a call of the graph; no value of its own */          \
+    X(BLANK, 0, STEP)      /* new memory, for an opaque step to fill */                            \
     X(RESULT, 1, MEMORY)   /* result number `position` of either; a token if it has no dtype */    \
-    X(MUTATED, 2, MEMORY)  /* the private copy (operand 1) after an opaque step wrote to it */     \
+    X(MUTATED, 2, MEMORY)  /* operand 1 after the step's write; `position` if it was blank */      \
     X(REREAD, 1, MEMORY)   /* input `position` from offset `size`, once the operand has written */ \
     X(INCOMING, 0, MEMORY) /* stands for the gradient of result `position` of a `backward` */      \
     X(OUTGOING, -1, MEMORY) /* a `backward`'s INCOMINGs, then each source and its gradient */      \

@@ -110,8 +110,11 @@ static void apply_rule(void *context) {
     }
     for (size_t i = 0; i < whole.writes.count; i++)
         value_write(ir, whole.writes.at[i]);
-    EACH (result, results)
+    EACH (result, results) {
+        if (l->op.flags & IS_UNINITIALIZED)
+            result->storage->blank = result->storage->contents;
         PUSH(ir->arena, l->values, result);
+    }
 }
 
 static void lower_call(Lowering *l, const Call *call) {
@@ -119,6 +122,8 @@ static void lower_call(Lowering *l, const Call *call) {
     l->op = op_table_find(&l->ops, call->op);
     const Rule *rule = l->op.rule;
     Error refusal = {.message = "there is no rule for this op"};
+    if (op_is_triton(call->op))
+        error_set(&refusal, ERROR_UNSUPPORTED, "it is a Triton kernel, which Python launches");
     ir->origin = rule ? arena_copy(ir->arena, rule->names, strcspn(rule->names, ". ")) : "copy";
     /* What a backward computes from forward's values alone is still its own work. */
     bool attaches = !strcmp(call->op, GCD_ATTACH);

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "common/graph/graph.h"
+
 /* What holds of all an op's overloads, whether they have a rule or not. */
 static const Rule general_facts[] = {
     {"detach.* zeros_like.* ones_like.* full_like.* rand_like.* randn_like.* randint_like.* "
@@ -122,6 +124,7 @@ void op_table_print(Text *text, bool with_flags) {
     }
     if (with_flags) {
         print_derived(&t, text, "aten._foreach_norm.Scalar");
-        text_add(text, "%s compile\n%s compile\n", GCD_BACKWARD, GCD_ATTACH);
+        text_add(text, "%s compile\n%s compile\n%s pytorch\n", GCD_BACKWARD, GCD_ATTACH,
+                 GCD_TRITON);
     }
 }

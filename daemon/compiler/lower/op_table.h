@@ -20,6 +20,6 @@ OpFacts op_table_find(OpTable *table, const char *op);
 /* The reply to the `ops` request; see docs/formats.md. */
 void op_table_print(Text *text, bool with_flags);
 
-/* The two ops that are not ATen's: see lower/backward.c. */
+/* Two ops that are not ATen's: see lower/backward.c. */
 #define GCD_BACKWARD "gcd.backward"
 #define GCD_ATTACH "gcd.attach"

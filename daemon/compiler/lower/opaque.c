@@ -2,6 +2,7 @@
  * makes views needs no step: the strides that the graph states say what it does. */
 #include <string.h>
 
+#include "common/graph/graph.h"
 #include "daemon/compiler/lower/rule.h"
 
 static bool is_written(const Call *call, uint32_t value) {
@@ -34,9 +35,13 @@ static void refuse_hidden_writes(const CallSite *s, const Values *operands) {
     }
 }
 
-static Node *private_copy(Ir *ir, Value *value) {
+/* A Triton kernel has been told eager's strides, gaps and all. */
+static Node *private_copy(const CallSite *s, Value *value) {
+    Ir *ir = s->ir;
     const Layout *layout = &value->layout;
-    Dims strides = dims_dense(&layout->sizes, order_of(&layout->sizes, &layout->strides));
+    Dims strides = op_is_triton(s->call->op)
+                       ? layout->strides
+                       : dims_dense(&layout->sizes, order_of(&layout->sizes, &layout->strides));
     Node *x = value_read(ir, value);
     return ir_copy(ir, ir->open.count ? ir_after(ir, x, &ir->open) : x, strides, COPY_PRIVATE);
 }
@@ -57,7 +62,7 @@ static Node *add_step(CallSite *s, const char *reason) {
                 continue;
             Value *value = s->values->at[item->value];
             bool written = is_written(s->call, item->value);
-            Node *operand = written ? private_copy(ir, value)
+            Node *operand = written ? private_copy(s, value)
                                     : ir_pin(ir, value_read(ir, value), value->layout.strides);
             PUSH(ir->arena, values, value);
             PUSH(ir->arena, operands, operand);
@@ -70,11 +75,13 @@ static Node *add_step(CallSite *s, const char *reason) {
         ir, (Node){OP_OPAQUE, .count = (int)operands.count, operands.at, {.opaque = opaque}});
     for (size_t i = 0; i < s->writes.count; i++) {
         Node *copy = s->writes.at[i].node;
+        const Storage *storage = s->writes.at[i].target->storage;
         Node after = {OP_MUTATED,
                       copy->dtype,
                       copy->sizes,
                       2,
                       (Node *[]){step, copy},
+                      {.position = storage->contents == storage->blank},
                       .strides = copy->strides};
         value_write(ir, (Write){s->writes.at[i].target, ir_add(ir, after)});
     }

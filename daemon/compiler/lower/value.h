@@ -33,6 +33,7 @@ typedef struct {
     Dims strides; /* eager's, of the contents */
     int call;     /* that made it */
     Node *input;  /* the graph's input that it is, if any */
+    Node *blank;  /* its first contents, if eager leaves those uninitialized */
 } Storage;
 
 typedef struct {

@@ -14,6 +14,7 @@ void thin_products(Ir *ir);
 void few_queries(Ir *ir);
 void write_in_place(Ir *ir);
 void make_writes(Ir *ir);
+void lend_buffers(Ir *ir);
 void split_reductions(Ir *ir);
 /* Must come after the last cse(), which could merge the buffers of two outputs. */
 void elide_copies(Ir *ir);

@@ -24,8 +24,10 @@ typedef struct {
 static Buffer *buffer_of(const Planner *n, const Node *node) {
     if (ir_input_of(node) >= 0)
         return &n->inputs[node->with.position];
-    if (node->op == OP_MUTATED || node->op == OP_SCATTER)
-        return buffer_of(n, node->operands[node->op == OP_MUTATED]);
+    if (node->op == OP_MUTATED)
+        return buffer_of(n, node->operands[1]->location.base);
+    if (node->op == OP_SCATTER)
+        return buffer_of(n, node->operands[0]);
     const Node *donor = n->f->of[node->id].donor;
     return donor ? buffer_of(n, donor) : n->buffer_of[node->id];
 }

@@ -96,6 +96,11 @@ static bool queue_copy(Device *device, void *to, const void *from, size_t bytes,
                  error);
 }
 
+bool emulator_capture_callback(Device *emulator, Callback callback, Error *error) {
+    return queue(emulator, &(EmuWork){EMU_CALLBACK, .callback = callback}, emulator->side_stream,
+                 error);
+}
+
 /* New memory is filled with NaNs, so that an element that no kernel wrote shows. */
 static void *allocate(Device *device, size_t bytes, void *stream, Error *error) {
     (void)device, (void)stream;
@@ -153,8 +158,7 @@ static bool replay(Device *device, void *graph, void *stream, Error *error) {
 
 static void forget(Device *device, void *graph) {
     (void)device;
-    arena_free(&((EmuGraph *)graph)->arena);
-    free(graph);
+    emu_graph_free(graph);
 }
 
 /* It plays a GPU whose work takes no time, so that what is recorded never depends on a clock. */

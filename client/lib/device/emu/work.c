@@ -1,5 +1,6 @@
 #include "client/lib/device/emu/work.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "client/lib/device/emu/fibers.h"
@@ -39,6 +40,8 @@ bool emu_work_do(const EmuWork *work, Error *error) {
     if (work->kind == EMU_KERNEL)
         return fibers_launch((EmuEntry *)call->kernel.function, call->blocks, call->threads,
                              kernel_parameters(call, parameters), error);
+    if (work->kind == EMU_CALLBACK)
+        return work->callback.run(work->callback.context, error);
     if (work->kind == EMU_PRODUCT)
         multiply(&work->product, work->scratch);
     else
@@ -70,4 +73,12 @@ bool emu_graph_run(const EmuGraph *graph, Error *error) {
         if (!emu_work_do(work, error))
             return false;
     return true;
+}
+
+void emu_graph_free(EmuGraph *graph) {
+    EACH (work, graph->work)
+        if (work->kind == EMU_CALLBACK)
+            work->callback.free(work->callback.context);
+    arena_free(&graph->arena);
+    free(graph);
 }

@@ -63,15 +63,16 @@ static bool is_measuring(const Gauge *g) {
     return g->start && !g->end;
 }
 
-/* No graph would save an opaque step's time. */
+/* No graph would save an opaque step's time, but for a Triton kernel's. */
 void gauge_note_step(Gauge *g, const Executor *e) {
     if (!is_measuring(g))
         return;
     StepKind kind = step_kind(e->step);
-    bool is_launch = kind == STEP_LAUNCH || kind == STEP_MATMUL || kind == STEP_LIBRARY;
+    bool is_launch = kind == STEP_LAUNCH || kind == STEP_MATMUL || kind == STEP_LIBRARY ||
+                     step_is_triton(e->step);
     double before = g->clock;
     g->clock = log_clock();
-    if (g->launches < TIMED_LAUNCHES && kind != STEP_OPAQUE)
+    if (g->launches < TIMED_LAUNCHES && (is_launch || kind != STEP_OPAQUE))
         g->host_seconds += g->clock - before;
     if (is_launch && ++g->launches == TIMED_LAUNCHES)
         g->has_caught_up = e->device->methods->has_reached(e->device, g->start);

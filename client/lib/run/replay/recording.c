@@ -82,9 +82,9 @@ static void capture_steps(void *context) {
         case STEP_ALLOCATE: break; /* every buffer has its place already */
         case STEP_FREE: executor_release(e, &e->buffers[step->free]); break;
         case STEP_LAUNCH:
-        case STEP_MATMUL: executor_step(e, step); break;
+        case STEP_MATMUL:
+        case STEP_OPAQUE: executor_step(e, step); break;
         case STEP_LIBRARY: capture_library(c, step); break;
-        case STEP_OPAQUE: break; /* no segment has one */
         }
     }
 }

@@ -9,6 +9,7 @@ import torch
 from torch_gcd import _native
 from torch_gcd._graph.flags import math_flags
 from torch_gcd._private.ops import OpOverload, OpOverloadPacket
+from torch_gcd._private.triton import launches_in
 
 _PYTORCHS_NAMESPACES = ("aten", "prim", "prims", "_c10d_functional")
 
@@ -21,7 +22,10 @@ def own_identity() -> str:
 
 
 def cache_tag(module: torch.fx.GraphModule, device: torch.device) -> str | None:
-    """What AOTAutograd's key lacks. It cannot cover a custom op's definition: then None."""
+    """What AOTAutograd's key lacks. None if there is a custom op, whose definition it cannot
+    cover, or a Triton kernel, which a graph names by a number of this process's."""
+    if launches_in(module):
+        return None
     graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
     for target in (node.target for graph in graphs for node in graph.nodes):
         is_op = isinstance(target, OpOverload | OpOverloadPacket)

@@ -15,6 +15,7 @@ from torch_gcd._aot.inputs import (
     refuse_overlap,
     traced_offsets,
 )
+from torch_gcd._aot.kernels import refuse_shared_arguments
 from torch_gcd._aot.translate import detach_views, translate_part
 from torch_gcd._aot.unused import watching_unused_outputs
 from torch_gcd._aot.views import compile_apart
@@ -70,6 +71,8 @@ def through_aot(
 ) -> Callable[..., Any]:
     """`load` is for graphs from AOTAutograd's cache. Without it the cache is not used."""
     from torch_gcd._private import aot, partition
+
+    refuse_shared_arguments(module)
 
     def compile_part(part: torch.fx.GraphModule, is_backward: bool) -> _Part:
         graph = translate_part(part, device, rules)

@@ -103,6 +103,7 @@ class Backward:
 
     calls: list[Call]  # the first is a BACKWARD, whose results are the incoming gradients
     gradients: list[Value | None]  # one for each source
+    scratch: list[Value] = field(default_factory=list)  # forward's, which its kernels write to
 
 
 @dataclass(frozen=True)

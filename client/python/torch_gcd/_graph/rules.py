@@ -14,6 +14,7 @@ from torch_gcd._graph.graph import ATTACH
 from torch_gcd._graph.origins import module_paths, origin_of
 from torch_gcd._private.ops import OpOverload, is_composite
 from torch_gcd._settings import log
+from torch_gcd._triton.launch import Launch
 
 
 class Way(enum.Enum):
@@ -47,6 +48,10 @@ def has_flag(op: Any, flag: str) -> bool:
 
 def daemon_takes_backwards() -> bool:
     return str(ATTACH) in _daemon.op_table()
+
+
+def daemon_takes_kernels() -> bool:
+    return Launch.OP in _daemon.op_table()
 
 
 def has_rule(op: OpOverload) -> bool:

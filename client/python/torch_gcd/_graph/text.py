@@ -17,6 +17,7 @@ from torch_gcd._graph.sizes import SizeWriter, is_size, numbers_in
 from torch_gcd._graph.trees import leaves
 from torch_gcd._private.ops import OpOverload, arguments_of
 from torch_gcd._private.symbols import data_dependent_symbols, expression_of
+from torch_gcd._triton.launch import Launch
 
 _WORD = re.compile(r"[\w.:-]{0,256}", re.ASCII)
 
@@ -126,8 +127,12 @@ class _Writer:
                 raise _Unspellable
             line = f"{name}({', '.join(self.arguments(call))})"
         except _Unspellable:
-            operands = [leaf for leaf in leaves((call.args, call.kwargs)) if is_operand(leaf)]
+            given = list(leaves((call.args, call.kwargs)))
+            operands = list(filter(is_operand, given))
             name = name if isinstance(call.op, OpOverload) else "python"
+            if isinstance(call.op, Launch):  # a CUDA graph must know of all that it has baked in
+                name = Launch.OP
+                operands += [leaf for leaf in given if isinstance(leaf, torch.SymFloat)]
             line = f"opaque {name}({self.argument(operands)})"
         if self.graph.parameters:
             line = f"keep {line}" if call.kept else line

@@ -1,8 +1,10 @@
 """PyTorch's libraries and its allocator."""
 
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,3 +29,26 @@ def allocating_in_pool(device: torch.device, pool: Any, owner: object) -> Iterat
         yield
     finally:
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+_capturing = threading.RLock()
+
+
+@contextmanager
+def delaying_synchronize() -> Iterator[None]:
+    """Another thread that begins to wait for the whole device first waits for the end of this."""
+
+    # By this name native/replay.c knows a thread that may still be waiting at the next capture.
+    def synchronize(original: Callable[..., None], *args: Any) -> None:
+        with _capturing:
+            pass
+        original(*args)
+
+    names, bindings = ("_cuda_synchronize", "_accelerator_synchronizeDevice"), vars(torch._C)
+    with _capturing:
+        originals = {name: bindings[name] for name in names if name in bindings}
+        try:
+            bindings.update({name: partial(synchronize, f) for name, f in originals.items()})
+            yield
+        finally:
+            bindings.update(originals)

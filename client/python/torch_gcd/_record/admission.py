@@ -27,6 +27,7 @@ from torch_gcd._private.ops import HigherOrderOperator, OpOverload, OpOverloadPa
 from torch_gcd._private.subclasses import is_wrapper, paths_in
 from torch_gcd._private.symbols import Symbolic
 from torch_gcd._private.tensors import PLAIN_TENSOR_TYPES, is_wrapped
+from torch_gcd._private.triton import LAUNCH_KERNEL
 
 _PURE_MODULES = frozenset(
     [
@@ -65,6 +66,11 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def _is_shape(node: Any) -> bool:
+    """Whether it gives a tensor's sizes or strides, some of which may be plain integers."""
+    return getattr(node, "op", None) == "call_method" and node.target in ("size", "stride")
+
+
 def is_pure(node: torch.fx.Node) -> bool:
     target = node.target
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
@@ -74,7 +80,7 @@ def is_pure(node: torch.fx.Node) -> bool:
         return False
     if node.op == "call_method":
         return isinstance(example(node.args[0]), torch.Tensor | Symbolic)
-    if target is operator.getitem and handler_of(node.args[0]):
+    if target is operator.getitem and (handler_of(node.args[0]) or _is_shape(node.args[0])):
         return True
     if target in (operator.setitem, itself) or target in HARMLESS_CALLS:
         return True
@@ -88,7 +94,7 @@ def is_pure(node: torch.fx.Node) -> bool:
 def _check_nodes(module: torch.fx.GraphModule, grad: bool, exempt: Container[Any] = ()) -> bool:
     autocast_depth = 0
     for node in module.graph.nodes:
-        if node.op in ("placeholder", "output") or node in exempt:
+        if node.op in ("placeholder", "output") or node in exempt or node.target is LAUNCH_KERNEL:
             continue
         if node.target is SET_GRAD_ENABLED:
             grad = bool(node.args[0])

@@ -12,6 +12,8 @@ from torch_gcd._graph.graph import ATTACH, BACKWARD, Backward, Call, Value, valu
 from torch_gcd._graph.rules import daemon_takes_backwards
 from torch_gcd._graph.strides import overlaps_itself
 from torch_gcd._private.symbols import data_dependent_symbols
+from torch_gcd._record.scratch import move_to_copies
+from torch_gcd._triton.launch import Launch
 
 if TYPE_CHECKING:
     from torch_gcd._record.dispatcher import Dispatcher
@@ -61,6 +63,14 @@ def _fit(gradient: Any, source: Value) -> Any:
     return gradient.to(source.fake.device, source.fake.dtype)
 
 
+def _captured_by(backward: Backward) -> list[Value]:
+    """The values of forward that it uses."""
+    made = {value for call in backward.calls for value in call.results}
+    arguments = [(call.args, call.kwargs) for call in backward.calls[1:]]
+    used = dict.fromkeys(values_in((arguments, backward.gradients)))
+    return [value for value in used if value not in made]
+
+
 def record_backward(d: "Dispatcher", call: Call, formula: Formula) -> None:
     """`call` is from attach(). The formula's ops must reach the dispatcher."""
     results, sources, _ = call.args
@@ -73,17 +83,20 @@ def record_backward(d: "Dispatcher", call: Call, formula: Formula) -> None:
             raise NeedsCut(call.node, "has a gradient whose size depends on data")
         gradients = [d.value(_fit(*pair)) for pair in zip(given, sources, strict=True)]
     made = {value for inner in calls for value in inner.results}
-    used = values_in([[(inner.args, inner.kwargs) for inner in calls[1:]], gradients])
-    written = written_roots(calls)
+    written = written_roots([inner for inner in calls if not isinstance(inner.op, Launch)])
     if not written.isdisjoint(incoming):
         warn_once(WRITTEN_GRADIENT)
         raise NotDirect("aliasing", f"{call.node.name}'s backward writes to its incoming gradient")
     if not written <= made:
         raise NotDirect("aliasing", f"{call.node.name}'s backward writes to a tensor of forward")
-    captured = [value for value in dict.fromkeys(used) if value not in made]
+    targets = dict.fromkeys(target.root() for inner in calls for target in inner.writes)
+    backward = Backward(calls, gradients, [owner for owner in targets if owner not in made])
+    if backward.scratch:
+        move_to_copies(backward, d.graph.calls)
+    captured = _captured_by(backward)
     for value in values_in((call.args, gradients)):
         value.used = True
     for value in captured:
         if not value.native:
             d.copies.note(value)  # backward must find it unchanged
-    call.args, call.backward = (results, sources, captured), Backward(calls, gradients)
+    call.args, call.backward = (results, sources, captured), backward

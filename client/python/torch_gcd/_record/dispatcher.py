@@ -27,11 +27,13 @@ from torch_gcd._private.ops import (
 )
 from torch_gcd._private.symbols import Symbolic
 from torch_gcd._private.tensors import PLAIN_TENSOR_TYPES, is_fake
+from torch_gcd._private.triton import LAUNCH_KERNEL, body_of_triton_op
 from torch_gcd._record.aliases import Copies
 from torch_gcd._record.attention import attend
 from torch_gcd._record.checks import refuse_reach_into_storage, refuse_resizing
 from torch_gcd._record.conventions import has_other_gradient, restate_clamp
 from torch_gcd._record.formulas import Formulas
+from torch_gcd._record.kernels import record_launch
 from torch_gcd._record.policies import Policy
 from torch_gcd._record.scalars import Scalars
 from torch_gcd._record.upsampling import is_upsampling, upsample
@@ -178,6 +180,10 @@ class Dispatcher(TorchDispatchMode):
                 return upsample(func, args, kwargs)
         if way is Way.EXPAND:
             return expand_composite(self, func, args, kwargs, self.on_gpu)
+        body = way is Way.PYTORCH and body_of_triton_op(func, self.graph.device)
+        if body and not any(map(self.needs_gradient, leaves((args, kwargs)))):
+            with self, torch.no_grad():
+                return body(*args, **kwargs)
         is_of_formula = way is Way.PYTORCH and "_backward" in func.name() and is_hidden(self.node)
         if is_of_formula and (definition := backward_definitions().get(func)):
             with self:
@@ -297,3 +303,6 @@ class Dispatcher(TorchDispatchMode):
             overload = op.__name__.partition(".")[2]
             op = getattr(_RESHAPES_IN_PLACE[op.overloadpacket], overload)
         return op, args, kwargs
+
+
+LAUNCH_KERNEL.py_impl(Dispatcher)(record_launch)

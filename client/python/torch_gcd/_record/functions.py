@@ -1,5 +1,6 @@
 """Records an autograd.Function, of whose forward and backward Dynamo has made graphs."""
 
+import operator
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -28,6 +29,13 @@ def _as_in_backward() -> Iterator[None]:
             torch.set_autocast_enabled(kind, True)
 
 
+def _positions_used(node: torch.fx.Node, count: int) -> list[int]:
+    """Dynamo adds to a Function's results the views that its forward has made."""
+    picked = [user.args[1] if user.target is operator.getitem else None for user in node.users]
+    is_known = all(isinstance(position, int) and position >= 0 for position in picked)
+    return [i for i in range(count) if i in picked or not is_known]
+
+
 def apply_function(
     d: Dispatcher,
     run: Callable[..., Any],
@@ -42,12 +50,13 @@ def apply_function(
         results, saved = run(bodies[0], args)
     d.node = node
     results = [y.detach() if d.is_tracked(y) else y for y in results]
-    passing = [i for i, y in enumerate(results) if is_differentiable(y) and i not in constant]
+    used = _positions_used(node, len(results))
+    passing = [i for i in used if is_differentiable(results[i]) and i not in constant]
     if not (wanted and passing):
         return tuple(results)
 
     values = [d.value(y) for y in results]
-    note_copies(d, first, [values[i] for i in passing], values)
+    note_copies(d, first, [values[i] for i in passing], [values[i] for i in used])
     call = attach(d, [values[i] for i in passing], [d.value(args[i]) for i in wanted])
 
     def formula(incoming: list[torch.Tensor]) -> list[Any]:

@@ -12,6 +12,7 @@ from torch_gcd._graph.trees import map_leaves
 from torch_gcd._private.fakes import fake_like, is_only_a_type
 from torch_gcd._private.symbols import expression_of
 from torch_gcd._private.tensors import storage_of
+from torch_gcd._triton.launch import Launch
 
 _PLAIN = {int, float, bool, str, type(None), type(...)}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -99,7 +100,9 @@ class Memo:
                     raise _Unlike
         except _Unlike:
             return
-        is_plain = not any(call.op is ATTACH or call.copies for call in calls)
+        is_plain = not any(
+            call.op is ATTACH or isinstance(call.op, Launch) or call.copies for call in calls
+        )
         if is_plain and {*used, *values_in(result)} <= {*visit.operands, *made}:
             self._templates[visit.key] = _Template(visit.operands, calls, result)
 

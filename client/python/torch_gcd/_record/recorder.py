@@ -27,6 +27,7 @@ from torch_gcd._record.functions import apply_function
 from torch_gcd._record.memo import Memo
 from torch_gcd._record.policies import Policy
 from torch_gcd._record.scalars import drop_unused_arithmetic
+from torch_gcd._record.scratch import refuse_shared_scratch
 from torch_gcd._record.wrappers import (
     inner_inputs,
     refuse_replacing_inside,
@@ -80,6 +81,7 @@ def _fill(
     refuse_replacing_inside(graph.edges, fakes, inner)
     refuse_writes_inside(graph, inner)
     refuse_none_for_a_function(graph)
+    refuse_shared_scratch(graph)
     refuse_other_types(recorder.results)
     drop_unused_arithmetic(graph)
     arrange_collectives(graph)

@@ -11,6 +11,7 @@ from torch_gcd._dynamo.hidden import is_hidden
 from torch_gcd._private.dynamo import contexts_of
 from torch_gcd._private.ops import HigherOrderOperator
 from torch_gcd._private.restore.state import NAMESPACES
+from torch_gcd._private.triton import launches_in
 from torch_gcd._restore.code import is_users, words_in
 from torch_gcd._restore.describe import C_CALLABLES, OPS, Describer
 from torch_gcd._restore.entry import Doubt
@@ -67,6 +68,8 @@ class _Walk:
 
 
 def add_facts_beneath(gatherer: Gatherer, module: torch.fx.GraphModule) -> None:
+    if launches_in(module):
+        raise Doubt("its graph launches a Triton kernel, whose definition may change")
     walk, nodes = _Walk(gatherer), list(_nodes(module))
     gatherer.add_object(torch.Tensor)
     for target in dict.fromkeys(node.target for node in nodes if node.op == "call_function"):

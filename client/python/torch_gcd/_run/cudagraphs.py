@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from torch_gcd import _daemon, _native
+from torch_gcd._collector import collector_paused
 from torch_gcd._errors import GcdWarning
-from torch_gcd._private.cuda import allocating_in_pool, convolutions_use_tf32
+from torch_gcd._private.cuda import allocating_in_pool, convolutions_use_tf32, delaying_synchronize
 from torch_gcd._private.tensors import base_of, is_static
 from torch_gcd._run.picking import picker
 
@@ -44,6 +45,9 @@ class Workspace:
         if device.type == "cuda":
             pool.handle = pool.handle or torch.cuda.graph_pool_handle()
             with ExitStack() as exits:
+                # Python launches a Triton kernel, which lets finalizers and other threads run.
+                exits.enter_context(collector_paused())
+                exits.enter_context(delaying_synchronize())
                 exits.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream, device)))
                 exits.enter_context(allocating_in_pool(device, pool.handle, owner=pool))
                 self._exits = exits.pop_all()

@@ -33,6 +33,9 @@ class _Caller(NamedTuple):
     def step(self, position: int, capsules: list[Any], sizes: list[int]) -> Any:
         return self.runner.steps[position].run(self.scope, capsules, sizes)
 
+    def bind(self, position: int, capsules: list[Any], sizes: list[int]) -> Callable[[], Any]:
+        return self.runner.steps[position].bind(self.scope, capsules, sizes)
+
     def reserve(self, size: int) -> Workspace:
         return Workspace(self.runner.device, size)
 

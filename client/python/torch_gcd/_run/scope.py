@@ -1,6 +1,7 @@
 """What a call needs besides the plan: foreign values, sizes and opaque steps. All of it can be
 pickled."""
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -99,11 +100,15 @@ class OpaqueStep:
     taken: list[int]
     copies: bool
 
-    def run(self, scope: Scope, capsules: list[Any], sizes: list[int]) -> Any:
+    def bind(self, scope: Scope, capsules: list[Any], sizes: list[int]) -> Callable[[], Any]:
         scope.tensors, scope.sizes = iter(from_capsules(capsules)), iter(sizes)
         args, kwargs = fill(self.arguments, scope)
+        return functools.partial(self.op, *args, **kwargs)
+
+    def run(self, scope: Scope, capsules: list[Any], sizes: list[int]) -> Any:
+        call = self.bind(scope, capsules, sizes)
         with torch.no_grad():
-            results = list(leaves(self.op(*args, **kwargs)))
+            results = list(leaves(call()))
             results = list(map(copy_of, results)) if self.copies else results
         remember(self.keeps, results, scope)
         return to_capsules([results[i].resolve_neg() for i in self.taken])

@@ -1,0 +1,1 @@
+"""Users' Triton kernels. Nothing here imports Triton before a graph has one."""
