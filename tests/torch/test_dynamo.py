@@ -183,6 +183,34 @@ def test_op_rules_reach_attention_and_say_why(caplog):
     assert "compile, as the daemon has a rule for it" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("key", "ending"), [("block.1", r"path\. Is it 'blocks\.1'\?"), ("aten.gleu", "path")]
+)
+def test_a_key_of_op_rules_that_names_nothing_is_warned_of(key, ending):
+    options = {"op_rules": {key: "pytorch"}}
+    with pytest.warns(
+        torch_gcd.GcdWarning, match=f"op_rules has '{key}', which is no op, .*{ending}$"
+    ):
+        torch.compile(Nested().to(DEVICE), backend="gcd", options=options)(rand(4, 8))
+
+
+@pytest.mark.filterwarnings("error::torch_gcd.GcdWarning")
+def test_a_key_of_op_rules_may_be_for_another_graph():
+    class Broken(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.early, self.late = torch.nn.Tanh(), torch.nn.Tanh()
+
+        def forward(self, x):
+            x = self.early(x)
+            torch._dynamo.graph_break()
+            return self.late(x)
+
+    counts, options = Counting(), {"op_rules": {"late": "pytorch", "aten.sort": "pytorch"}}
+    compare(torch.compile(Broken(), backend="gcd", options=options), Broken(), rand(4))
+    assert counts["opaque_steps"] == 1
+
+
 def test_an_unknown_rule_lists_the_known():
     with pytest.raises(Exception, match=r"unknown rule 'fast' for aten\.sin; known: 'compile'"):
         torch.compile(torch.sin, backend="gcd", options={"op_rules": {"aten.sin": "fast"}})(rand(3))

@@ -16,6 +16,7 @@ from torch_gcd._dynamo.inference import WithRegions, restate_regions
 from torch_gcd._dynamo.limits import inner_outputs, refuse_escaping_tangents
 from torch_gcd._dynamo.nodes import device_of
 from torch_gcd._dynamo.passes import apply_passes
+from torch_gcd._dynamo.rule_keys import warn_of_unknown_keys
 from torch_gcd._errors import GcdError, NotDirect, fall_back
 from torch_gcd._frames import compile_frame
 from torch_gcd._graph.eager import run_eagerly
@@ -46,6 +47,7 @@ def gcd(
 ) -> Callable[..., Any]:
     watcher = watcher_of(module)
     chosen = watcher.adjust(Options.read(mode, options or {}))
+    warn_of_unknown_keys(chosen.op_rules.overrides, module.graph)
     apply_passes(chosen.pre_grad_passes, module, inputs, watcher.after_pass)
     if (device := device_of(module.graph)) is None:
         watcher.finish(cause := GcdError("the graph has no GPU tensor, and GCD_TARGET is not emu"))

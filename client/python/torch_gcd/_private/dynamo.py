@@ -77,6 +77,13 @@ def name_of_frame() -> str:
     return f"{code.co_name} ({place}), graph {CompileContext.current_compile_id()}"
 
 
+def modules_of_frame() -> list[torch.nn.Module]:
+    """Those among the locals of the frame that is being compiled."""
+    translator = getattr(tls, "current_tx", None)
+    given = translator.f_locals.values() if translator else ()
+    return [getattr(x, "_orig_mod", x) for x in given if isinstance(x, torch.nn.Module)]
+
+
 def is_compiled(function: Any) -> bool:
     return hasattr(function, "_orig_mod") or hasattr(function, "_torchdynamo_orig_callable")
 
