@@ -136,3 +136,25 @@ def test_a_result_that_no_gradient_reaches_gets_no_zeros(function):
     """With equal eigenvalues, zeros for the vectors would become NaNs."""
     x = torch.eye(3, dtype=torch.float64, device=DEVICE, requires_grad=True)
     assert compare_gradients(direct(function), function, x, used=[0])[-1].isfinite().all()
+
+
+@torch.library.custom_op("gcd_test::head", mutates_args=())
+def head(x: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+    return x * (torch.arange(len(x), device=x.device) < end)
+
+
+head.register_fake(lambda x, end: torch.empty_like(x))
+head.register_autograd(
+    lambda ctx, g: (torch.stack([part * (i < ctx.end.item()) for i, part in enumerate(g)]), None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "end", inputs[1]),
+)
+
+
+def test_a_gradient_that_reads_values_cuts_the_graph():
+    def function(x, end):
+        return head(x.sin(), end) + 1
+
+    compiled, counts = torch.compile(function, backend="gcd"), Counting()
+    for end in (1, 3):
+        compare_gradients(compiled, function, leaf(4), tensor(end))
+    assert counts["direct"] == 1 and counts["via_aot"] == 0

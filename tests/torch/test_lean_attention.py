@@ -96,6 +96,14 @@ def test_more_keys_than_queries_keep_their_mask(graphs):
     assert applications(graphs, "lean_attention") == 0
 
 
+@pytest.mark.parametrize("scale", [0.0, -1.0])
+def test_a_scale_that_is_not_positive_keeps_its_mask(scale):
+    def function(q, k, v):
+        return attend(q, k, v, q.new_ones(LENGTH, LENGTH, dtype=torch.bool).tril(), scale=scale)
+
+    check(function, *operands())
+
+
 @pytest.mark.parametrize("seed", list(sweep([(seed,) for seed in range(60)], 15)))
 def test_random_masks(seed):
     draw = random.Random(seed)

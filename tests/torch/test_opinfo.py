@@ -10,12 +10,10 @@ from support import oracle
 from support.checks import DEVICE, Counting, copies
 from support.gradients import differentiate
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch_gcd import GcdError
-from torch_gcd._graph.schemas import by_name
+from torch_gcd._debug.ties import SORTS, Stably
 
-aten = torch.ops.aten
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
 ONE_IN, SMALL, TOGETHER = 120, 64, 24
 # Their values are not defined, or depend on what lies outside their arguments.
@@ -33,7 +31,6 @@ MISTRACED = (
     "_batch_norm_with_update",
     "nn.functional.embedding_bag",
 )
-SORTS = ("sort", "argsort", "msort", "topk")
 # They leave the direct route for their gradient alone. docs/ops.md gives the reasons.
 INDIRECT_GRADIENTS = ("native_layer_norm",)
 
@@ -65,22 +62,6 @@ def draws(function, args):
 def results_of(callee, args, with_gradients, widen=False):
     given = copies(args, widen)
     return differentiate(callee, given) if with_gradients else tree_leaves((callee(*given), given))
-
-
-class Stably(TorchDispatchMode):
-    """Eager may leave equal elements in any order. Told to keep theirs, it has just one answer."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op not in (aten.sort.default, aten.sort.stable, aten.topk.default):
-            return op(*args, **kwargs or {})
-        results, given = op(*args, **kwargs or {}), by_name(op, args, kwargs or {})
-        x, dim = args[0], given.get("dim", -1)
-        descending = given.get("largest", True) if "k" in given else given.get("descending", False)
-        for result, stable in zip(
-            results, x.sort(stable=True, dim=dim, descending=descending), strict=True
-        ):
-            result.copy_(stable.narrow(dim, 0, result.size(dim)) if x.dim() else stable)
-        return results
 
 
 class Comparison:
@@ -186,7 +167,7 @@ def is_direct_without_gradients(function, args):
 def check_samples(entry, args, comparison):
     """Compiles the samples as one graph, and returns how it went."""
     function = calling(entry.op)
-    with Stably() if entry.name in SORTS else nullcontext():
+    with Stably() if f"aten.{entry.name}" in SORTS else nullcontext():
         eager, gradients = run_eagerly(function, args)
         try:
             exact = results_of(function, args, gradients, widen=True)

@@ -131,3 +131,15 @@ def test_a_checkpoint_around_the_first_call_sees_only_that_call(caplog):
     checkpoint(compiled, x, use_reentrant=False).sum().backward()
     torch.testing.assert_close(x.grad, 1 - x.tanh().square())
     assert "agrees with eager" in caplog.text
+
+
+def test_equal_elements_may_be_sorted_otherwise_than_in_eager(caplog):
+    x = rand(50, 64, dtype=torch.int8).float().requires_grad_()
+    torch.compile(lambda x: x.topk(2), backend="gcd")(x)
+    assert "agrees with eager" in caplog.text
+
+
+def test_float8_has_its_gradient_verified(caplog):
+    x = rand(8, dtype=torch.float8_e4m3fn).requires_grad_()
+    torch.compile(lambda x: (x.float() * 2).to(x.dtype), backend="gcd")(x)
+    assert "agrees with eager" in caplog.text

@@ -1,6 +1,8 @@
 /* Models hand attention more than it needs: a dense mask that is only causal, and a copy of each
  * shared head for every query head. The library's kernel is much quicker if it is told instead.
  * This comes before differentiation, so backward is told too. */
+#include <float.h>
+
 #include "common/plan/plan.h"
 #include "daemon/compiler/ir/known.h"
 #include "daemon/compiler/passes/passes.h"
@@ -41,14 +43,19 @@ static bool is_attention(const Node *step) {
            step->operands[0]->sizes.rank == 4;
 }
 
+/* A causal kernel may scale its scores after it has hidden some. */
+static bool keeps_hidden(const Gcd__Library *library) {
+    return library->n_reals < 2 || (float)library->reals[1] >= FLT_MIN;
+}
+
 static void drop_mask(Ir *ir, Node *step) {
     const Node *mask = step->operands[3];
     const Expr *queries = step->operands[0]->sizes.at[2], *keys = step->operands[1]->sizes.at[2];
     int last = mask->sizes.rank - 1;
     Dims index = known_any_index(mask);
     Known bias = known_at(ir, mask, &index);
-    bool is_causal = last > 0 && queries == keys && mask->sizes.at[last - 1] == queries &&
-                     mask->sizes.at[last] == keys &&
+    bool is_causal = keeps_hidden(step->with.library) && last > 0 && queries == keys &&
+                     mask->sizes.at[last - 1] == queries && mask->sizes.at[last] == keys &&
                      known_by_test(&bias, expr_sub(index.at[last - 1], index.at[last])) &&
                      bias.no <= HIDING;
     if (!(is_causal || known_is_constant(bias)) || bias.yes != 0 ||

@@ -93,6 +93,10 @@ class Experiment:
         return Outcome(outputs, incoming, gradients, tensors)
 
 
+def _computable(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().to_dense().to(torch.float32 if x.dtype in FLOAT8 else x.dtype)
+
+
 def _rms(x: torch.Tensor) -> float:
     return float(x.abs().square().mean().sqrt()) if x.numel() else 0.0
 
@@ -103,8 +107,7 @@ def _fault(got: Any, eager: Any, exact: Any, noise: float, floor: float) -> str 
         return None if is_same else f"is {got!r:.40}, and in eager {eager!r:.40}"
     if (got.dtype, got.shape) != (eager.dtype, eager.shape):
         return f"is {got.dtype}{list(got.shape)}, and in eager {eager.dtype}{list(eager.shape)}"
-    got, eager, exact = (x.detach().to_dense() for x in (got, eager, exact))
-    got, eager, exact = (x.float() if x.dtype in FLOAT8 else x for x in (got, eager, exact))
+    got, eager, exact = map(_computable, (got, eager, exact))
     finite = got.isfinite() & eager.isfinite() & exact.isfinite()
     rounded = finite & (got.is_floating_point() or got.is_complex())
     special = ~rounded & (got != eager) & ~(got.isnan() & eager.isnan())
@@ -121,7 +124,8 @@ def _fault(got: Any, eager: Any, exact: Any, noise: float, floor: float) -> str 
 def difference(got: Outcome, eager: Outcome, exact: Outcome, noise: float) -> str | None:
     """The first tensor that is further from `exact` than rounding explains, in words."""
     # A gradient that is zero but for rounding has no size of its own to be held against.
-    sizes = [_rms(g.to_dense().nan_to_num(0, 0, 0)) for g in exact.gradients if g is not None]
+    gradients = (_computable(g) for g in exact.gradients if g is not None)
+    sizes = [_rms(g.nan_to_num(0, 0, 0)) for g in gradients]
     least = min(noise, _NOISE[torch.float32]) / 100 * max(sizes, default=0)
     for name, tensor in got.tensors.items():
         floor = least if "gradient" in name else 0

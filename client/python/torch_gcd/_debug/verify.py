@@ -17,6 +17,7 @@ import torch
 from torch_gcd._debug import outcome, reproducer
 from torch_gcd._debug.prefix import first_calls
 from torch_gcd._debug.reproducer import Case
+from torch_gcd._debug.ties import SORTS, Stably
 from torch_gcd._errors import GcdError, GcdWarning, NotDirect
 from torch_gcd._graph.eager import EagerRun, run_eagerly
 from torch_gcd._graph.graph import Call, Graph, Value, written_roots
@@ -95,11 +96,20 @@ def _examine(graph: Graph, args: Sequence[Any], is_whole: bool) -> Case:
     values = [*graph.inputs, *(value for call in graph.calls for value in call.results if value)]
     noise = outcome.noise_of({value.fake.dtype for value in values if value.native})
     compiled = reproducer.probing(graph.device).compile_graph(graph)
-    got, eager = experiment.run(compiled, args), experiment.run(run_eagerly(graph), args)
-    case = Case(compiled, list(args), experiment, noise, eager, eager)
-    if case.judge(got):
-        case.exact = experiment.run(lambda wide: _InFloat64(graph, wide).finish(), args, widen=True)
-    case.fault = case.judge(got)
+    got = experiment.run(compiled, args)
+
+    def compare() -> Case:
+        eager = experiment.run(run_eagerly(graph), args)
+        case = Case(compiled, list(args), experiment, noise, eager, eager)
+        if case.judge(got):
+            case.exact = experiment.run(lambda x: _InFloat64(graph, x).finish(), args, widen=True)
+        case.fault = case.judge(got)
+        return case
+
+    case = compare()
+    if case.fault and any(str(call.op).startswith(SORTS) for call in graph.all_calls()):
+        with Stably():
+            return compare()
     return case
 
 

@@ -7,12 +7,19 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, PropagateUnbackedSymInts
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    PropagateUnbackedSymInts,
+)
 
 from torch_gcd._private.modes import outside_saved_tensor_hooks, outside_tracing
 from torch_gcd._private.symbols import symbol_held_by
 from torch_gcd._private.tensors import version_of
+
+# What a fake tensor raises when it is asked for its values.
+READS_DATA = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
 
 def is_only_a_type(fake: torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ from torch_gcd._graph.graph import Call, Value, values_in
 from torch_gcd._graph.reach import gradient_origins
 from torch_gcd._graph.schemas import draws_numbers, is_in_place
 from torch_gcd._graph.trees import leaves, map_leaves
+from torch_gcd._private.fakes import READS_DATA
 from torch_gcd._private.modes import (
     outside_saved_tensor_hooks,
     under_autograd,
@@ -191,6 +192,8 @@ class Formulas:
 
         try:
             record_backward(self._d, call, formula)
+        except READS_DATA as error:
+            raise NeedsCut(call.node, "has a gradient that reads a tensor's values") from error
         except RuntimeError as error:
             raise NotDirect("gradients", f"{call.node.name} has none to record: {error}") from error
         if call.backward and is_hidden(call.node):
