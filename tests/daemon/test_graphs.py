@@ -94,7 +94,7 @@ MISTAKES = {
     "\n\n%y = aten.relu(%x) %x": "line 4: expected the end of the line",
     "%y = aten.sum.dim_IntList(%x, [99999999999999999999])": "line 2: 9+ does not fit in 64 bits",
     "%y = aten.frobnicate(%x)": r"line 2: node 0 \(aten.frobnicate\): there is no rule",
-    "%y = aten.cummax(%x) : f32[4, 8]": r"line 2: node 0 \(aten.cummax\): there is no rule",
+    "%y = aten.cummin(%x) : f32[4, 8]": r"line 2: node 0 \(aten.cummin\): there is no rule",
     "%t = aten.t(%x)\n%y = aten.add.Tensor(%x, %t)": r"line 3: node 1 .*\[4, 8\] and \[8, 4\]",
     "%y = aten.mm(%x, %x)": "line 2: .* cannot be multiplied",
     "%y = aten.softmax.int(%x, 2)": "dimension 2 is out of range for a tensor of rank 2",

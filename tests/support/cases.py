@@ -441,6 +441,98 @@ CASES = {
         M,
         M,
     ),
+    "uneven_pools": (
+        [torch.float32, torch.float64],
+        lambda x: (
+            F.adaptive_avg_pool2d(x, (3, 4)),
+            F.adaptive_avg_pool2d(x, (14, 7)),
+            F.adaptive_avg_pool1d(x[0], 5),
+            F.adaptive_avg_pool3d(x, (3, 1, 8)),
+        ),
+        IMAGE,
+    ),
+    "pixel_shuffles": (
+        ALL,
+        lambda x: (
+            F.pixel_shuffle(x, 2),
+            F.pixel_shuffle(x.contiguous(memory_format=torch.channels_last), 2),
+            F.pixel_unshuffle(x.view(16, 9, 6), 3),  # eager gets an empty one's shape wrong
+        ),
+        (2, 8, 9, 6),
+    ),
+    "patches": (
+        FLOATS,
+        lambda x: (
+            F.unfold(x, 3, padding=1),
+            F.unfold(x[0], (2, 3), dilation=(3, 2), padding=(0, 2), stride=(2, 3)),
+            F.unfold(x, 4, stride=5),
+            F.fold(x.flatten(2), (12, 13), 2),
+            F.fold(x[0].flatten(1), (22, 36), 2, dilation=(3, 2), padding=(1, 0), stride=(2, 3)),
+        ),
+        IMAGE,
+    ),
+    "grid_samples": (
+        FLOATS,
+        lambda x, grid: (
+            F.grid_sample(x, grid[..., :2], align_corners=False),
+            F.grid_sample(x, grid[..., 1:], padding_mode="border", align_corners=True),
+            F.grid_sample(x.unflatten(1, (2, 2)), grid[:, None], align_corners=True),
+            F.grid_sample(x[:, None], grid[:, None], padding_mode="border", align_corners=False),
+        ),
+        IMAGE,
+        (2, 5, 7, 3),
+    ),
+    "masked_scatters": (
+        ALL,
+        lambda x, y: (
+            x.masked_scatter(x > 0, y),
+            x.masked_scatter((x[..., :1] > 0).expand_as(x), y.mT),
+            x[0].masked_scatter(y[:, :1] > 0, y),
+            x.clone().masked_scatter_(y[0, :, :1] > 0, y),
+        ),
+        CUBE,
+        CUBE,
+    ),
+    "running_maxima": (ALL, lambda x: (*x.cummax(-1), *x.cummax(0)), (3, 70)),
+    "searches": (
+        NUMBERS,
+        lambda x, y: (
+            torch.searchsorted(x.cummax(1).values, y[:, :7].contiguous()),
+            torch.searchsorted(x, y, side="right", out_int32=True),
+            torch.bucketize(y, torch.arange(-3, 5, device=x.device), right=True),
+            torch.isin(x, y[0]),
+            torch.isin(x, x[0, :3], invert=True),
+        ),
+        M,
+        M,
+    ),
+    "linspace": (
+        FLOATS,
+        lambda x: [
+            x[0, 0] * torch.linspace(*numbers, dtype=x.dtype, device=x.device)
+            for numbers in ((-1, 1, 24), (0.25, -7.5, 9), (2, 5, 1), (0, 1, x.shape[1]))
+        ],
+        M,
+    ),
+    "weight_norm": (
+        FLOATS,
+        # The view fails on an empty tensor, on which eager's kernel would crash.
+        lambda v, g, h: (torch._weight_norm(v.view(CUBE), g, 0), torch._weight_norm(v, h, 2)),
+        CUBE,
+        (3, 1, 1),
+        (1, 1, 16),
+    ),
+    "xlogy": (
+        FLOATS,
+        lambda x, y: (
+            x.xlogy(y),
+            x.xlogy(2.0),
+            torch.xlogy(3, y),
+            F.kl_div(y, x.abs(), reduction="sum"),
+        ),
+        M,
+        (24,),
+    ),
     "lists": (
         FLOATS,
         lambda a, b, c: (

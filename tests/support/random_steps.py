@@ -181,9 +181,9 @@ def stated(r):
         f"hide_reversed({x})",
         *(f"hide({x}, {name!r})" for name in ("detach", "flatten", "sin", "contiguous", "neg_")),
         f"Lopsided.apply({x}, {y})",
-        f"{x}.cummax({d}).values",
+        f"{x}.cummin({d}).values",
         f"torch.complex({x}, {x} * 2).imag",
-        f"{x}.masked_scatter_({x} > 1, {x} * 2)" if not _overlaps_itself(r.tensor) else f"+{x}",
+        f"{x}.hypot_({x} + 1)" if not _overlaps_itself(r.tensor) else f"+{x}",
     ]
 
 

@@ -12,7 +12,7 @@ from torch_gcd import GcdWarning
 def test_opaque_steps_without_a_gradient_stay_direct():
     def function(x):
         return (
-            x.gather(1, x.cummin(1).indices) * x.detach().cummax(1).values + torch.randn_like(x) * 0
+            x.gather(1, x.cummin(1).indices) * x.detach().cummin(1).values + torch.randn_like(x) * 0
         )
 
     counts = Counting()
@@ -24,7 +24,7 @@ def test_aot_graphs_come_from_its_cache_the_second_time():
     from torch._dynamo.utils import counters
 
     def function(x, scale):
-        return F.gelu(x.cummax(1).values) * tensor([2.0] * 8) + scale.add_(1)
+        return F.gelu(x.cummin(1).values) * tensor([2.0] * 8) + scale.add_(1)
 
     hits = []
     for _ in range(2):
@@ -36,7 +36,7 @@ def test_aot_graphs_come_from_its_cache_the_second_time():
 
 def test_equal_outputs_stay_apart():
     def twice(x):
-        return x.cummax(0).values, x.cummax(0).values
+        return x.cummin(0).values, x.cummin(0).values
 
     compare(torch.compile(twice, backend="gcd", options={"route": "aot"}), twice, leaf(7))
 

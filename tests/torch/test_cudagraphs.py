@@ -219,7 +219,7 @@ def test_a_float_that_changes_is_not_baked_in():
 def test_an_opaque_step_runs_between_two_graphs():
     def function(x):
         y = x.softmax(1)
-        return y.cummax(1).values.softmax(0) + y
+        return y.cummin(1).values.softmax(0) + y
 
     counts, compiled, kept = Counting(), graphed(function), []
     for _ in range(20):

@@ -237,7 +237,7 @@ def test_the_recording_replayed_in_eager(dynamic):
         with torch.autocast(DEVICE.type, torch.bfloat16):
             y = F.linear(x, w, bias)
         y[0] = 1
-        return y.t() * scale / x.shape[0], x.cummax(-1).values
+        return y.t() * scale / x.shape[0], x.cummin(-1).values
 
     counts = Counting()
     compiled = torch.compile(function, backend="gcd_pre_dispatch_eager", dynamic=dynamic)

@@ -44,17 +44,17 @@ def written_later(x, w):
 
 def in_place(x, w):
     y = x @ w
-    y[1:].masked_scatter_(y[1:] > 0, w.sin())
+    y[1:].hypot_(w[:2].sin())
     return y
 
 
 CASES = {
-    "saves_its_indices": lambda x, w: (x @ w).cummax(1).values.sin(),
+    "saves_its_indices": lambda x, w: (x @ w).cummin(1).values.sin(),
     "saves_its_result": lambda x, w: torch.linalg.inv(x @ x.t() + 3 * torch.eye(3).to(x)) @ x,
     "two_results_together": lambda x, w: torch.matmul(*torch.linalg.qr(x @ w)).sin(),
     "two_results": lambda x, w: torch.linalg.qr(w.t()),
     "one_result_unused": lambda x, w: torch.linalg.eigh(x @ x.t())[0],
-    "no_result_used": lambda x, w: (x @ w).cummax(1).indices * (x @ w),
+    "no_result_used": lambda x, w: (x @ w).cummin(1).indices * (x @ w),
     "two_sources": lambda x, w: torch.cdist(x, w.t(), p=3),
     "one_source_twice": lambda x, w: torch.linalg.cross(y := x[:, :3], y.flip(0)),
     "custom_op": lambda x, w: scaled(x.exp(), w[:, 0], 0.5),
@@ -90,7 +90,7 @@ def test_one_plan_serves_other_sizes():
 @pytest.mark.parametrize("used", [[0], [1], [2]])
 def test_a_step_that_no_gradient_reaches_gives_none(used):
     def several(x, y):
-        return x.cummax(0).values, torch.fft.rfft(y).abs(), x.sum()
+        return x.cummin(0).values, torch.fft.rfft(y).abs(), x.sum()
 
     compare_gradients(direct(several), several, leaf(3, 4), leaf(3, 4), used=used)
 

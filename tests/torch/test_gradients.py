@@ -16,7 +16,7 @@ from support.gradients import (
 from torch.utils._pytree import tree_leaves
 from torch_gcd._record.conventions import clamps_are_strict
 
-NO_GRADIENTS = {"tests", "logic", "bits", "shifts", "integer_powers", "fills", "truth"}
+NO_GRADIENTS = {"tests", "logic", "bits", "shifts", "integer_powers", "fills", "truth", "searches"}
 NAMES = [name for name in CASES if name not in NO_GRADIENTS]
 STATISTICS = {"batch_norm": (1, 2), "batch_norm_training": (1, 2)}  # these take no gradient
 
@@ -198,7 +198,7 @@ def test_a_variance_with_no_freedom_left(correction):
 
 
 @pytest.mark.parametrize(
-    "op", [F.conv1d, lambda x, w: x.cummax(0).values * w[0]], ids=["library", "opaque"]
+    "op", [F.conv1d, lambda x, w: x.cummin(0).values * w[0]], ids=["library", "opaque"]
 )
 def test_each_copy_in_a_broadcast_input_has_its_own_gradient(op):
     def function(x, w):

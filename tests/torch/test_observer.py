@@ -97,7 +97,7 @@ def test_the_cache_can_be_required_even_without_strict(monkeypatch):
 
 
 def running_maxima(x):
-    return x.softmax(0).softmax(1) + x.cummax(-1).indices
+    return x.softmax(0).softmax(1) + x.cummin(-1).indices
 
 
 def test_explain(capsys):
@@ -106,7 +106,7 @@ def test_explain(capsys):
     assert "route: direct" in told and "\n    backward\n" in told
     assert re.search(r"1  \w+_sin\w* +\[.*blocks\.0, ", told)
     assert re.search(r"not fused\n.*: it.*", told)
-    assert re.search(rf"not compiled\n.*aten\.cummax.*no rule.*\[blocks\.{ODD_ONE}\]", told)
+    assert re.search(rf"not compiled\n.*aten\.cummin.*no rule.*\[blocks\.{ODD_ONE}\]", told)
     assert re.search(r"double_sines=\d.*lower=\d", told)
     assert re.search(r"\d  waiting for the daemon", told)
 
@@ -128,7 +128,7 @@ def test_kernels_have_readable_names_in_the_profiler():
 
 
 def test_why_lists_departures_and_opaque_ops(daemon):
-    torch.compile(lambda x: x.cummax(0).values, backend="gcd")(rand(9).requires_grad_())
+    torch.compile(lambda x: x.cummin(0).values, backend="gcd")(rand(9).requires_grad_())
     told = daemon.run("gcd-stat", "why")
     assert re.search(r"left the direct route\n(.*\n)* +\d+  gradients\n", told)
-    assert re.search(r"left to PyTorch.*\n(.*\n)* +\d+  aten\.cummax\S*: there is no rule", told)
+    assert re.search(r"left to PyTorch.*\n(.*\n)* +\d+  aten\.cummin\S*: there is no rule", told)

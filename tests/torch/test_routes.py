@@ -44,7 +44,7 @@ def bump_a_view(x):
 
 
 OPAQUE = {
-    "several_results": (1, lambda x: [part * 2 for part in (x + 1).cummax(1)]),
+    "several_results": (1, lambda x: [part * 2 for part in (x + 1).cummin(1)]),
     "first_result_only": (1, lambda x: x.t().kthvalue(2)[0].exp()),
     "custom_op": (1, lambda x: [half + 1 for half in halves(x - 1, 3.0)]),
     "in_place": (1, write_by_index),
@@ -127,7 +127,7 @@ def test_grad_mode_inside_a_graph():
 
 def test_inference_mode():
     def function(x):
-        return x.add_(1)[1:], x.cummax(-1)[0] * 2
+        return x.add_(1)[1:], x.cummin(-1)[0] * 2
 
     counts = Counting()
     with torch.inference_mode():
@@ -275,7 +275,7 @@ def test_products_of_awkward_shapes(dtype):
 
 def test_a_call_keeps_no_tensor():
     x = rand(8, 8)
-    outputs = torch.compile(lambda x: (x + 1, x.cummax(-1).values * 2), backend="gcd")(x)
+    outputs = torch.compile(lambda x: (x + 1, x.cummin(-1).values * 2), backend="gcd")(x)
     storages = [StorageWeakRef(t.untyped_storage()) for t in (x, *outputs)]
     del x, outputs
     gc.collect()

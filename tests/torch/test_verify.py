@@ -54,7 +54,7 @@ def test_a_wrong_value_is_named_and_replayed(planted, daemon, arguments):
 
 
 def sorts(x):
-    return x.cummax(-1).values.sin().atan()
+    return x.cummin(-1).values.sin().atan()
 
 
 @pytest.mark.full

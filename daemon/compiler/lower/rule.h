@@ -45,7 +45,8 @@ typedef struct {
 extern const Rule arithmetic_rules[], activation_rules[], view_rules[], creation_rules[],
     reduction_rules[], norm_rules[], indexing_rules[], matmul_rules[], convolution_rules[],
     attention_rules[], pool_rules[], softmax_rules[], loss_rules[], random_rules[],
-    rearrange_rules[], float8_rules[], sort_rules[], upsample_rules[];
+    rearrange_rules[], float8_rules[], sort_rules[], upsample_rules[], grid_sample_rules[],
+    patches_rules[], search_rules[], masked_scatter_rules[];
 
 typedef LIST(Write) Writes;
 

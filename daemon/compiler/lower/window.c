@@ -14,14 +14,14 @@ Amounts arg_amounts(CallSite *s, int position, int rank, Amounts otherwise, int6
     return otherwise;
 }
 
-static const Expr *window_count(CallSite *s, const Window *w, int d, const Expr *size) {
-    const Expr *stride = ir_int(s->ir, w->stride.at[d]);
+const Expr *window_count(Ir *ir, const Window *w, int d, const Expr *size) {
+    const Expr *stride = ir_int(ir, w->stride.at[d]);
     const Expr *slack = expr_plus(size, 2 * w->padding.at[d] - window_reach(w, d));
     const Expr *count = expr_plus((w->round_up ? expr_ceil_div : expr_div)(slack, stride), 1);
     if (w->round_up) /* the last window must start inside the input or its left padding */
         count = expr_min(count, expr_ceil_div(expr_plus(size, w->padding.at[d]), stride));
     if (count->max < 1)
-        INVALID(s, "the window is larger than the padded input");
+        arena_fail(ir->arena, ERROR_INVALID, "the window is larger than the padded input");
     return count;
 }
 
@@ -31,14 +31,13 @@ static Node *pad(Ir *ir, Node *x, Dims sizes, Dims start, Number fill) {
     return ir_cast(ir, ir_pad(ir, is_widened ? x->operands[0] : x, sizes, start, fill), x->dtype);
 }
 
-Node *windows(CallSite *s, Node *x, const Window *w, Number fill) {
-    Ir *ir = s->ir;
+Node *windows(Ir *ir, Node *x, const Window *w, Number fill) {
     int rank = x->sizes.rank, first = rank - w->rank;
     Dims padded = x->sizes, start = dims_filled(rank, ir_int(ir, 0)), sizes = x->sizes;
     Map map = map_identity(ir, rank);
     for (int d = 0; d < w->rank; d++) {
         int dim = first + d;
-        sizes.at[dim] = window_count(s, w, d, x->sizes.at[dim]);
+        sizes.at[dim] = window_count(ir, w, d, x->sizes.at[dim]);
         start.at[dim] = ir_int(ir, w->padding.at[d]);
         padded.at[dim] = expr_plus(padded.at[dim], 2 * w->padding.at[d]);
         if (w->round_up)
@@ -57,6 +56,11 @@ Node *counting(Ir *ir, const Expr *size, int after) {
     return ir_iota(ir, sizes, 0);
 }
 
+Node *clamp_index(Ir *ir, Node *index, const Expr *size) {
+    Node *last = ir_size(ir, expr_plus(size, -1));
+    return ir_pointwise(ir, OP_MIN, ir_with_number(ir, OP_MAX, index, 0, false), last, NULL);
+}
+
 Node *windows_at(Ir *ir, Node *x, int dim, Node *places) {
     Dims sizes = x->sizes;
     sizes.at[dim] = places->sizes.at[0];
@@ -68,6 +72,6 @@ Node *windows_at(Ir *ir, Node *x, int dim, Node *places) {
     return ir_gather(ir, x, sizes, indices);
 }
 
-Node *sum_away(Ir *ir, Node *x, int dim) {
-    return ir_squeeze(ir, ir_reduce(ir, OP_ADD, x, 1u << dim), 1u << dim);
+Node *sum_away(Ir *ir, Node *x, Axes axes) {
+    return ir_squeeze(ir, ir_reduce(ir, OP_ADD, x, axes), axes);
 }

@@ -24,15 +24,24 @@ static inline int64_t window_reach(const Window *w, int d) {
     return (w->kernel.at[d] - 1) * w->dilation.at[d] + 1;
 }
 
+/* How many windows may hold one element, along dimension d. */
+static inline int64_t window_overlap(const Window *w, int d) {
+    return (window_reach(w, d) + w->stride.at[d] - 1) / w->stride.at[d];
+}
+
 /* One amount may stand for all, and none for `otherwise`. */
 Amounts arg_amounts(CallSite *s, int position, int rank, Amounts otherwise, int64_t least);
+/* How many windows there are along dimension d, which has this size. */
+const Expr *window_count(Ir *ir, const Window *w, int d, const Expr *size);
 /* [..., positions..., kernel...] of x, with `fill` outside it. */
-Node *windows(CallSite *s, Node *x, const Window *w, Number fill);
+Node *windows(Ir *ir, Node *x, const Window *w, Number fill);
 
 /* 0 .. size - 1, followed by `after` dimensions of size 1. */
 Node *counting(Ir *ir, const Expr *size, int after);
+/* The nearest of 0 .. size - 1. */
+Node *clamp_index(Ir *ir, Node *index, const Expr *size);
 /* Windows that need not be evenly spaced: x's dimension `dim` becomes the first two of `places`,
  * which has one more of size 1 for each later dimension of x. */
 Node *windows_at(Ir *ir, Node *x, int dim, Node *places);
-/* The sum along a dimension, without that dimension. */
-Node *sum_away(Ir *ir, Node *x, int dim);
+/* The sum along the axes, without them. */
+Node *sum_away(Ir *ir, Node *x, Axes axes);

@@ -240,6 +240,18 @@ static Node *nan_to_num(CallSite *s) {
                 dtype);
 }
 
+/* x * log(y), which is 0 where x is, unless y is NaN. */
+static Node *x_log_y(CallSite *s) {
+    DType dtype = site_float(s, site_promote(s, 0, 1));
+    Node *x = arg_operand(s, 0, dtype), *y = arg_operand(s, 1, dtype), *log = op1(s, OP_LOG, y);
+    Node *vanishes = op2(s, OP_AND, opk(s, OP_EQ, x, 0), op2(s, OP_EQ, y, y));
+    Node *result = where(s, vanishes, like(s, x, 0), mul(s, x, log));
+    Node *is_flat = op2(s, OP_AND, vanishes, opk(s, OP_LE, y, 0));
+    result = site_slope(s, result, x, log, opk(s, OP_XOR, is_flat, 1));
+    return cast(s, s->lineage ? ir_slope(s->ir, result, y, op2(s, OP_DIV, x, y), NULL) : result,
+                dtype);
+}
+
 static Node *fraction(CallSite *s) {
     Node *x = arg_float(s, 0);
     return cast(s, op2(s, OP_SUB, x, op1(s, OP_TRUNC, x)), arg_tensor(s, 0)->dtype);
@@ -293,6 +305,7 @@ const Rule arithmetic_rules[] = {
     {"clamp_max clamp_max.Tensor", 2, clamp, OP_MIN},
     {"atan2", 2, float_binary, OP_ATAN2},
     {"copysign.Tensor copysign.Scalar", 2, float_binary, OP_COPYSIGN},
+    {"xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", 2, x_log_y},
     {"neg", 1, unary, OP_NEG},
     {"abs", 1, unary, OP_ABS},
     {"sign sgn", 1, sign},

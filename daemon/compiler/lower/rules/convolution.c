@@ -58,7 +58,7 @@ static Node *product_convolution(CallSite *s, Node *x, Node *weight, Window *w, 
         order.at[2 + d] = 2 + w->rank + d;
         order.at[2 + w->rank + d] = 2 + d;
     }
-    Node *all = windows(s, x, w, (Number){0});
+    Node *all = windows(ir, x, w, (Number){0});
     Dims places = dims_range(&all->sizes, 2, 2 + w->rank);
     Dims taps = dims_range(&weight->sizes, 1, 2 + w->rank);
     const Expr *g = ir_int(ir, groups), *k = dims_product(ir->algebra, &taps), *n = x->sizes.at[0];

@@ -75,6 +75,21 @@ static Node *arange(CallSite *s) {
     return cast(s, numbers > 1 ? op2(s, OP_ADD, x, arg_as(s, 0, work)) : x, dtype);
 }
 
+/* Each half counts from its own end, so that both ends are exact. */
+static Node *linspace(CallSite *s) {
+    Ir *ir = s->ir;
+    DType dtype = arg_dtype(s, 3, site_float(s, I64));
+    const Expr *count = arg_size(s, 2, NULL), *one = ir_int(ir, 1), *last = expr_sub(count, one);
+    if (!dtype_is_float(dtype) || count->min < 0)
+        UNSUPPORTED(s, "it makes integers, or its count may be negative");
+    Node *start = widen(s, arg_as(s, 0, dtype)), *end = widen(s, arg_as(s, 1, dtype));
+    Node *gaps = cast(s, ir_size(ir, expr_max(last, one)), start->dtype);
+    Node *step = op2(s, OP_DIV, op2(s, OP_SUB, end, start), gaps), *i = ir_iota(ir, DIMS(count), 0);
+    Node *is_early = op2(s, OP_LT, i, ir_size(ir, expr_max(expr_over(count, 2), one)));
+    Node *steps = cast(s, where(s, is_early, i, op2(s, OP_SUB, i, ir_size(ir, last))), step->dtype);
+    return cast(s, ir_pointwise(ir, OP_FMA, step, steps, where(s, is_early, start, end)), dtype);
+}
+
 /* The variant is how many sizes the overload takes. */
 static Node *eye(CallSite *s) {
     Dims sizes = DIMS(arg_size(s, 0, NULL), arg_size(s, s->rule->variant - 1, NULL));
@@ -103,6 +118,7 @@ const Rule creation_rules[] = {
     {"arange", 5, arange, .variant = 1},
     {"arange.start", 6, arange, .variant = 2},
     {"arange.start_step", 7, arange, .variant = 3},
+    {"linspace", 7, linspace},
     {"eye", 5, eye, .variant = 1},
     {"eye.m", 6, eye, .variant = 2},
     {0},

@@ -201,11 +201,25 @@ static Node *batch_norm(CallSite *s) {
     return narrow(s, scale_and_shift(s, mul(s, op2(s, OP_SUB, x, m.mean), inverse), weight, bias));
 }
 
+/* Each slice of argument 0 along `dim`, scaled to the length that argument 1 gives it. */
+static Node *weight_norm(CallSite *s) {
+    Node *v = arg_float(s, 0), *length = arg_float(s, 1);
+    Axes others = axes_all(v->sizes.rank) & ~(1u << arg_dim(s, 2, v->sizes.rank, 0));
+    Node *norm = op1(s, OP_SQRT, ir_reduce(s->ir, OP_ADD, mul(s, v, v), others));
+    if (arg_tensor(s, 1)->dtype != arg_tensor(s, 0)->dtype ||
+        !dims_equal(&length->sizes, &norm->sizes))
+        INVALID(s, "the lengths must have the sizes %s, and the direction's dtype",
+                dims_text(s->ir->arena, &norm->sizes));
+    site_yield(s, ir_detach(s->ir, norm));
+    return narrow(s, mul(s, v, op2(s, OP_DIV, length, norm)));
+}
+
 const Rule norm_rules[] = {
     {"layer_norm native_layer_norm", 6, layer_norm},
     {"rms_norm _fused_rms_norm", 4, rms_norm},
     {"native_group_norm", 8, group_norm},
     {"batch_norm native_batch_norm", 9, batch_norm},
     {"_native_batch_norm_legit_no_training", 7, batch_norm, .variant = NEVER_TRAINS},
+    {"_weight_norm_interface", 3, weight_norm},
     {0},
 };

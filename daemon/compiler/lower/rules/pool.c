@@ -26,15 +26,11 @@ static Dims plane_of(CallSite *s, const Node *x, const Window *w) {
     return plane;
 }
 
-/* How many windows may hold one element, along dimension d and in all. */
-static int64_t overlap_along(const Window *w, int d) {
-    return (window_reach(w, d) + w->stride.at[d] - 1) / w->stride.at[d];
-}
-
+/* How many windows may hold one element. */
 static int64_t overlap(const Window *w) {
     int64_t count = 1;
     for (int d = 0; d < w->rank && count <= MAX_OVERLAP; d++)
-        count *= overlap_along(w, d);
+        count *= window_overlap(w, d);
     return count;
 }
 
@@ -100,8 +96,8 @@ static Node *pool_gradient(Pullback *d, int operand) {
     Node *x = d->node->operands[1], *sum = NULL;
     for (int64_t i = 0; i < overlap(w); i++) {
         Amounts back = {0};
-        for (int64_t k = 0, rest = i; k < w->rank; rest /= overlap_along(w, (int)k++))
-            back.at[k] = rest % overlap_along(w, (int)k);
+        for (int64_t k = 0, rest = i; k < w->rank; rest /= window_overlap(w, (int)k++))
+            back.at[k] = rest % window_overlap(w, (int)k);
         Node *place = place_in_window(d, x, w, back), *gets = kop(d, OP_LE, 0, place);
         if (d->node->count > 2)
             gets = op2(d, OP_EQ, cast(d, from_window(d->ir, d->node->operands[2], x, w, back), I32),
@@ -138,9 +134,9 @@ static Node *max_pool(CallSite *s) {
     w.dilation = arg_amounts(s, 4, w.rank, uniform(1), 1);
     w.round_up = arg_bool(s, 5, false);
     Axes axes = kernel_axes(x, &w);
-    Node *all = windows(s, x, &w, op_identity(OP_MAX, x->dtype));
+    Node *all = windows(ir, x, &w, op_identity(OP_MAX, x->dtype));
     Node *best = ir_reduce(ir, OP_MAX, all, axes);
-    Node *places = windows(s, counted(ir, plane_of(s, x, &w), I64), &w, op_identity(OP_MIN, I64));
+    Node *places = windows(ir, counted(ir, plane_of(s, x, &w), I64), &w, op_identity(OP_MIN, I64));
     Node *chosen = choose_place(s, all, best, places, axes);
     site_yield(s, ir_squeeze(ir, chosen, axes));
     DType dtype = arg_tensor(s, 0)->dtype;
@@ -152,7 +148,7 @@ static Node *max_pool(CallSite *s) {
     Node *taps = counted(ir, dims_select(&all->sizes, axes), I32);
     Node *padding = ir_constant(ir, I32, taps->sizes, op_identity(OP_MIN, I32));
     Node *real =
-        windows(s, ir_constant(ir, BOOL, plane_of(s, x, &w), number_of(BOOL, 1)), &w, (Number){0});
+        windows(ir, ir_constant(ir, BOOL, plane_of(s, x, &w), number_of(BOOL, 1)), &w, (Number){0});
     Node *choice =
         ir_squeeze(ir, choose_place(s, all, best, where(s, real, taps, padding), axes), axes);
     choice = cast(s, choice, ir_numel(ir, taps)->max <= UINT8_MAX ? U8 : I32);
@@ -165,12 +161,12 @@ static Node *average_pool(CallSite *s) {
     Window w = read_pool(s, x);
     w.round_up = arg_bool(s, 4, false);
     Axes axes = kernel_axes(x, &w);
-    Node *all = windows(s, x, &w, (Number){0}), *divisor;
+    Node *all = windows(ir, x, &w, (Number){0}), *divisor;
     if (!arg_is_none(s, 6)) {
         divisor = arg_as(s, 6, x->dtype);
     } else if (!arg_bool(s, 5, true)) {
         Node *ones = ir_constant(ir, x->dtype, plane_of(s, x, &w), number_of(x->dtype, 1));
-        divisor = ir_reduce(ir, OP_ADD, windows(s, ones, &w, (Number){0}), axes);
+        divisor = ir_reduce(ir, OP_ADD, windows(ir, ones, &w, (Number){0}), axes);
     } else if (!w.round_up) {
         divisor = ir_count(s->ir, all, axes);
     } else {
@@ -183,6 +179,23 @@ static Node *average_pool(CallSite *s) {
     return cast(s, op2(s, OP_DIV, sum, divisor), arg_tensor(s, 0)->dtype);
 }
 
+/* The means of `count` windows along dimension d, which may differ in size and overlap. */
+static Node *uneven_means(CallSite *s, Node *x, int d, int64_t count) {
+    Ir *ir = s->ir;
+    const Expr *size = x->sizes.at[d];
+    int after = x->sizes.rank - 1 - d;
+    Node *whole = ir_size(ir, size);
+    Node *before = mul(s, counting(ir, ir_int(ir, count), after + 1), whole);
+    Node *start = opk(s, OP_DIV, before, (double)count);
+    Node *last = opk(s, OP_DIV, opk(s, OP_SUB, op2(s, OP_ADD, before, whole), 1), (double)count);
+    const Expr *longest = expr_plus(expr_ceil_div(expr_plus(size, -1), ir_int(ir, count)), 1);
+    Node *places = op2(s, OP_ADD, start, counting(ir, longest, after));
+    Node *all = windows_at(ir, x, d, clamp_index(ir, places, size));
+    all = where(s, op2(s, OP_LE, places, last), all, like(s, all, 0));
+    Node *length = cast(s, opk(s, OP_ADD, op2(s, OP_SUB, last, start), 1), x->dtype);
+    return ir_squeeze(ir, op2(s, OP_DIV, ir_reduce(ir, OP_ADD, all, 2u << d), length), 2u << d);
+}
+
 static Node *adaptive_average_pool(CallSite *s) {
     Node *x = arg_float(s, 0);
     int rank = s->rule->variant, first = x->sizes.rank - rank;
@@ -193,7 +206,7 @@ static Node *adaptive_average_pool(CallSite *s) {
     Axes axes = 0;
     for (int d = 0; d < rank; d++) {
         if (!expr_is_multiple(x->sizes.at[first + d], counts.at[d]))
-            UNSUPPORTED(s, "its windows differ in size");
+            x = uneven_means(s, x, first + d, counts.at[d]);
         dims_push(&sizes, ir_int(s->ir, counts.at[d]));
         axes |= 1u << sizes.rank;
         dims_push(&sizes, expr_over(x->sizes.at[first + d], counts.at[d]));

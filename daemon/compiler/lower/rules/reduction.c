@@ -210,6 +210,23 @@ static Node *histogram(CallSite *s) {
     return cast(s, count_by_bin(s, opk(s, OP_MIN, bin, (double)bins - 1), within, bins), dtype);
 }
 
+/* The position is that of the last of equal values, or of the last NaN. */
+static Node *running_maximum(CallSite *s) {
+    Ir *ir = s->ir;
+    Node *x = arg_tensor(s, 0), *wide = widen(s, x), *indices[MAX_DIMS];
+    int dim = arg_dim(s, 1, x->sizes.rank, 0);
+    if (!x->sizes.rank)
+        UNSUPPORTED(s, "the input has no dimensions");
+    for (int d = 0; d < x->sizes.rank; d++)
+        indices[d] = ir_iota(ir, x->sizes, d);
+    Node *best = ir_scan(ir, OP_MAX, wide, dim), *here = indices[dim];
+    Node *leads = op2(s, OP_OR, op2(s, OP_EQ, wide, best), op2(s, OP_NE, wide, wide));
+    Node *leader = ir_scan(ir, OP_MAX, where(s, leads, here, like(s, here, 0)), dim);
+    site_yield(s, leader);
+    indices[dim] = ir_check(ir, leader, x->sizes.at[dim]);
+    return s->lineage ? ir_gather(ir, x, x->sizes, indices) : cast(s, best, x->dtype);
+}
+
 const Rule reduction_rules[] = {
     {"sum", 2, accumulate, OP_ADD, WHOLE},
     {"sum.dim_IntList", 4, accumulate, OP_ADD},
@@ -233,6 +250,7 @@ const Rule reduction_rules[] = {
     {"linalg_vector_norm", 5, vector_norm},
     {"cumsum", 3, scan, OP_ADD},
     {"cumprod", 3, scan, OP_MUL},
+    {"cummax", 2, running_maximum},
     {"histc", 4, histogram, .flags = IS_DETACHED},
     {0},
 };

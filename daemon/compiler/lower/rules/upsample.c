@@ -66,8 +66,7 @@ static Taps taps_of(const Resize *r, int d, Node *place, Node *tap) {
     Node *at = multiply_add(r, centre, step_along(r, d), -shift_in(r));
     at = r->mode == LINEAR ? opk(r, OP_MAX, at, 0) : at;
     Node *below = op1(r, OP_FLOOR, at), *offset = opk(r, OP_SUB, tap, r->mode == CUBIC);
-    Node *index = opk(r, OP_MAX, op2(r, OP_ADD, cast(r, below, I64), offset), 0);
-    index = op2(r, OP_MIN, index, ir_size(r->ir, expr_plus(r->from.at[d], -1)));
+    Node *index = clamp_index(r->ir, op2(r, OP_ADD, cast(r, below, I64), offset), r->from.at[d]);
     if (r->mode < LINEAR)
         return (Taps){index, like(r, at, 1)};
     Node *past = op2(r, OP_SUB, at, below), *side = cast(r, offset, r->work);
@@ -90,10 +89,9 @@ static Node *interpolate(const Resize *r, Node *x) {
         weights[d] = t.weight;
     }
     Node *terms = ir_gather(ir, x, sizes, indices);
-    Axes axes = axes_all(resized) << rank;
     for (int d = FIRST; r->mode >= LINEAR && d < rank; d++)
         terms = mul(r, terms, weights[d]);
-    return ir_squeeze(ir, ir_reduce(ir, OP_ADD, terms, axes), axes);
+    return sum_away(ir, terms, axes_all(resized) << rank);
 }
 
 /* How many times the result has each element along d, if a view can say so; else 0. Other factors
@@ -161,7 +159,7 @@ static Node *collect(const Resize *r, Node *g) {
         }
         Node *terms = windows_at(ir, g, d, places);
         terms = r->mode >= LINEAR ? mul(r, terms, weight) : terms;
-        g = sum_away(ir, where(r, is_tapped, terms, like(r, terms, 0)), d + 1);
+        g = sum_away(ir, where(r, is_tapped, terms, like(r, terms, 0)), 2u << d);
     }
     return g;
 }
