@@ -158,17 +158,26 @@ def test_the_ops_of_autograds_formulas():
     check_gradients(function, *gradients)
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
-def test_the_gradient_needs_no_atomic_additions(mode):
+@pytest.fixture
+def deterministic():
     torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_the_gradient_needs_no_atomic_additions(mode, deterministic):
+    op, corners = getattr(aten, f"upsample_{mode}2d"), () if mode == "nearest" else (False,)
     counts = Counting()
-    try:
-        op = getattr(aten, f"upsample_{mode}2d")
-        corners = () if mode == "nearest" else (False,)
-        whole(lambda x: op(x, (12, 9), *corners))(leaf(2, 3, 5, 6)).sum().backward()
-    finally:
-        torch.use_deterministic_algorithms(False)
+    whole(lambda x: op(x, (12, 9), *corners))(leaf(2, 3, 5, 6)).sum().backward()
     assert (counts["direct"], counts["opaque_steps"]) == (1, 0)
+
+
+def test_determinism_with_symbolic_sizes_stays_on_the_direct_route(deterministic):
+    def function(x):
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+    compare_gradients(whole(function, dynamic=True), function, leaf(2, 3, 5, 6))
 
 
 @pytest.mark.parametrize(("mode", "rank"), [("bilinear", 2), ("bicubic", 2), ("trilinear", 3)])

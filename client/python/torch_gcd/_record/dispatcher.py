@@ -175,7 +175,8 @@ class Dispatcher(TorchDispatchMode):
         if way is Way.EXPAND and func is aten.scaled_dot_product_attention.default:
             named = by_name(func, args, kwargs)
             return attend(self, named, list(filter(self.is_tracked, named.values())), self.on_gpu)
-        if way is Way.EXPAND and is_upsampling(func):
+        # PyTorch cannot trace the backward of a refused one with symbolic sizes.
+        if way is Way.EXPAND and is_upsampling(func, self.refused if self.is_symbolic else ()):
             with self:
                 return upsample(func, args, kwargs)
         if way is Way.EXPAND:

@@ -4,6 +4,7 @@ PyTorch's definition of them in C++ cannot take symbolic sizes. The one in Pytho
 indexing, which rounds otherwise and has a slow gradient.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from torch_gcd._graph.schemas import by_name
 from torch_gcd._private.ops import OpOverload
 
 
-def is_upsampling(op: OpOverload) -> bool:
+def is_upsampling(op: OpOverload, excepted: Container[Any]) -> bool:
     is_one = op.namespace == "aten" and "upsample" in op.name() and op.name().endswith(".vec")
-    return is_one and has_rule(op.overloadpacket.default)
+    return is_one and has_rule(plain := op.overloadpacket.default) and plain not in excepted
 
 
 def _scaled(size: Any, factor: float) -> Any:

@@ -227,11 +227,12 @@ static Node *upsample_backward(CallSite *s) {
     return cast(s, dims_equal(&r.from, &r.to) ? g : collect(&r, g), arg_tensor(s, 0)->dtype);
 }
 
+/* A kernel is called after the first name in a row. */
 const Rule upsample_rules[] = {
-    {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", 5, upsample, .variant = NEAREST},
-    {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", 5, upsample,
+    {"upsample_nearest2d upsample_nearest1d upsample_nearest3d", 5, upsample, .variant = NEAREST},
+    {"_upsample_nearest_exact2d _upsample_nearest_exact1d _upsample_nearest_exact3d", 5, upsample,
      .variant = NEAREST_EXACT},
-    {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", 6, upsample, .variant = LINEAR},
+    {"upsample_bilinear2d upsample_linear1d upsample_trilinear3d", 6, upsample, .variant = LINEAR},
     {"upsample_bicubic2d", 5, upsample, .variant = CUBIC},
     {"upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward", 6,
      upsample_backward, .variant = NEAREST},
