@@ -16,7 +16,8 @@
     X(overlapping_launches, "Launch.overlaps", "")                                                 \
     X(size_classes, "Plan.few_extents", "Options.bounds")                                          \
     X(saving_policies, "Call.kept Graph.thrift", "")                                               \
-    X(float8, "", "Graph.saturating_e4m3")
+    X(float8, "", "Graph.saturating_e4m3")                                                         \
+    X(tiles, "Graph.library_attention", "Launch.shared_bytes Launch.tensor_maps")
 
 #define X(name, optional, essential) ABILITY_##name,
 typedef enum { ABILITIES(X) ABILITY_COUNT } Ability;

@@ -8,6 +8,7 @@
 //   Chunk query(row, chunk)    Chunk key(position, chunk)    Chunk value(position, chunk)
 //   float bias(row, position)
 //   void store(row, element, weighted sum, greatest score, sum of the weights)
+#include "fragments.cuh"
 
 struct Either {
     static DEVICE unsigned of(unsigned a, unsigned b) { return a | b; }

@@ -25,12 +25,7 @@ void call_kernel(void (*kernel)(Parameter...), void **parameters) {
     struct Call {
         Call(void (*function)(Parameter...), Parameter... arguments) { function(arguments...); }
     };
-    Call{kernel, *static_cast<Parameter *>(*parameters++)...};
-}
-
-template <class Parameter>
-void call_kernel(void (*kernel)(const Parameter &), void **parameters) {
-    kernel(*static_cast<const Parameter *>(*parameters));
+    Call{kernel, reinterpret_cast<Parameter &>(*static_cast<char *>(*parameters++))...};
 }
 
 #define MATH(name, ...)                                                                            \

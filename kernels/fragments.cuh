@@ -1,9 +1,9 @@
-// A thread's part of a tensor core's operand, on its way from memory. It follows mma_cuda.cuh or
-// mma_emu.cuh.
+// A thread's part of a tensor core's operand, on its way from memory.
 //
 // The order of a sum's terms is free, so long as both operands agree on it. So a thread simply
 // takes neighbouring elements, which it can load 16 bytes at a time with no shared memory in
 // between.
+#include "mma.cuh"
 
 // N neighbouring elements as they lie in memory. Unlike a Pack's, they stay together in registers.
 template <class T, int N>

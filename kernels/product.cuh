@@ -9,6 +9,7 @@
 //   Held fetch(step)               starts the loads of a step's weights
 //   Chunk weights(held, step)      makes LANES of them for one column, and then for the other
 //   Chunk activations(token, step)
+#include "fragments.cuh"
 
 struct alignas(8) Sums {
     float of[2]; // by the side of the pair

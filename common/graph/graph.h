@@ -26,6 +26,7 @@ static inline bool op_is_triton(const char *op) {
     X("require", "no_f16_split_k", no_f16_split_k)                                                 \
     X("require", "no_bf16_split_k", no_bf16_split_k)                                               \
     X("require", "saturating_e4m3", saturating_e4m3)                                               \
+    X("require", "library_attention", library_attention)                                           \
     X("require", "determinism", deterministic)
 
 typedef struct {

@@ -29,7 +29,10 @@ static void print_launch(Text *text, const Artifact *artifact, const Plan *plan,
         const Gcd__Part *part = launch->parts[k];
         text_put(text, launch->capacity ? "\n            <<<" : "<<<");
         size_print(text, plan->exprs, part->blocks);
-        text_add(text, ", %u>>>(", launch->threads);
+        text_add(text, ", %u", launch->threads);
+        if (launch->shared_bytes)
+            text_add(text, ", %u", launch->shared_bytes);
+        text_put(text, ">>>(");
         for (size_t i = 0; i < part->n_buffers; i++)
             text_add(text, "%sb%u", i ? ", " : "", part->buffers[i]);
         for (size_t i = 0; i < part->n_integers; i++) {

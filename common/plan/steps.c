@@ -20,6 +20,8 @@ static void visit_launch(Visitor v, const Gcd__Launch *launch) {
     for (size_t k = 0; k < launch->n_parts; k++)
         for (size_t i = 0; i < launch->parts[k]->n_buffers; i++)
             v.visit(v.context, (BufferAccess){launch->parts[k]->buffers[i], ACCESS_USE});
+    for (size_t i = 0; i < launch->n_tensor_maps; i++)
+        visit_views(v, &launch->tensor_maps[i]->tensor, 1, ACCESS_USE);
 }
 
 static void visit_matmul(Visitor v, const Gcd__Matmul *m) {

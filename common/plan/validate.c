@@ -68,6 +68,13 @@ static void check_launch(const Checker *c, const Gcd__Launch *launch) {
     size_t words = launch->parts[0]->n_buffers + launch->parts[0]->n_integers;
     REQUIRE(c, words <= MAX_PARAMETERS && (1 + words) * launch->capacity <= MAX_TABLE_WORDS,
             "too many parameters");
+    REQUIRE(c, launch->n_tensor_maps <= (launch->capacity ? 0 : MAX_TENSOR_MAPS),
+            "too many tensor maps");
+    for (size_t i = 0; i < launch->n_tensor_maps; i++) {
+        const View *view = launch->tensor_maps[i]->tensor;
+        REQUIRE(c, view && view->type && view->type->n_sizes == 4,
+                "a tensor map has the wrong rank");
+    }
     for (size_t k = 0; k < launch->n_parts; k++) {
         const Gcd__Part *part = launch->parts[k];
         REQUIRE(c, part->n_buffers + part->n_integers == words, "the parts of a launch differ");

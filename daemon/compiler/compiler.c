@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/plan/plan.h"
+#include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/grad/grad.h"
 #include "daemon/compiler/lower/lower.h"
 #include "daemon/compiler/lower/op_table.h"
@@ -26,6 +27,8 @@ static const Stage joint_stages[] = {
     {"cse", cse, SUBSYSTEM_PRE_GRAD},
     {"lean_attention", lean_attention, SUBSYSTEM_PRE_GRAD},
     {"dead_code", dead_code, SUBSYSTEM_PRE_GRAD},
+    {"flash_attention", flash_attention, SUBSYSTEM_PRE_GRAD},
+    {"dead_code", dead_code, SUBSYSTEM_PRE_GRAD},
     {"pad_products", pad_products, SUBSYSTEM_PRE_GRAD},
     {"place_operands", place_operands, NO_SUBSYSTEM},
     {"differentiate", differentiate, NO_SUBSYSTEM},
@@ -48,6 +51,7 @@ static const Stage final_stages[] = {
     {"dead_code", dead_code, SUBSYSTEM_POST_GRAD},
     {"lend_buffers", lend_buffers, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
     {"elide_copies", elide_copies, SUBSYSTEM_POST_GRAD},
+    {"place_attention", flash_place_operands, NO_SUBSYSTEM},
     {0},
 };
 

@@ -65,10 +65,3 @@ bool session_applies(Session *session, Pass pass, int call) {
     return (session->subsystem == NO_SUBSYSTEM || count(session, session->subsystem, pass, call)) &&
            in_pass;
 }
-
-bool session_input_is_aligned(const Session *session, int input) {
-    for (size_t i = 0; i < session->options->n_unaligned; i++)
-        if (session->options->unaligned[i] == (uint32_t)input)
-            return false;
-    return true;
-}

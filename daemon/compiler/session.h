@@ -13,6 +13,7 @@
     X(CSE, "cse")                       /* a node is replaced by its earlier twin */               \
     X(DEAD_CODE, "dead_code")           /* an unused node is dropped */                            \
     X(LEAN_ATTENTION, "lean_attention") /* attention loses a mask, or copies of heads */           \
+    X(FLASH, "flash_attention")         /* attention becomes kernels that store no scores */       \
     X(PAD, "pad_products")    /* a matrix product gets sizes that suit the tensor cores */         \
     X(RECOMPUTE, "recompute") /* backward may compute a node again, and not have it saved */       \
     X(THIN, "thin_products")  /* a product of a few rows becomes a kernel, or two become one */    \
@@ -23,6 +24,7 @@
     X(INLINE, "inline")             /* a node is computed by its readers, not stored */            \
     X(FUSE, "fuse")                 /* a stored node joins another's kernel */                     \
     X(VECTORIZE, "vectorize")       /* a kernel's threads take several elements at once */         \
+    X(HOPPER, "hopper")             /* a kernel uses bulk copies and warpgroups */                 \
     X(SHARE, "share_sources")       /* kernels that differ only in numbers get one source */       \
     X(BATCH, "batch_kernels")       /* a kernel shares the launch of an earlier one like it */     \
     X(OVERLAP, "overlap_launches")  /* a kernel may start before the one before it ends */         \
@@ -66,8 +68,6 @@ const char *session_tally_name(int tally);
 /* Counts an application that a pass is about to make, to what stems from the graph's call at that
  * position. False if the options skip it. */
 bool session_applies(Session *session, Pass pass, int call);
-/* Backward's inputs are numbered after forward's. */
-bool session_input_is_aligned(const Session *session, int input);
 /* A broken invariant: the request fails, and the daemon goes on. */
 #define COMPILER_BUG(session, ...)                                                                 \
     arena_fail((session)->arena, ERROR_COMPILER, "internal error: " __VA_ARGS__)

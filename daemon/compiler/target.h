@@ -8,6 +8,7 @@ typedef struct {
     int processors; /* of the architecture's largest card; steers only how work is spread */
     int threads_per_processor, threads_per_block;
     int registers_per_block; /* 32 bits each */
+    int shared_bytes;        /* the most that a block can ask for */
     char name[16];
     bool emulated;
 } Target;

@@ -8,7 +8,7 @@
 
 /* Without contraction a value does not depend on what it was fused with. NVRTC's own cache would
  * load the driver, which the daemon does without. */
-const char nvrtc_flags[] = "--std=c++17 --fmad=false --no-cache";
+const char nvrtc_flags[] = "--std=c++17 --fmad=false -default-device -w --no-cache";
 
 // clang-format off
 #define FUNCTIONS(X) \
@@ -101,8 +101,9 @@ bool nvrtc_build(const Nvrtc *nvrtc, const Target *target, const char *unit, Byt
     const char *options[8];
     int capability = choose_capability(nvrtc, target);
     bool is_ptx = capability != target->capability;
-    snprintf(flags, sizeof flags, "--gpu-architecture=%s_%d %s", is_ptx ? "compute" : "sm",
-             capability, nvrtc_flags);
+    bool is_hoppers_own = strstr(unit, "wgmma."); /* no later card could run it */
+    snprintf(flags, sizeof flags, "--gpu-architecture=%s_%d%s %s", is_ptx ? "compute" : "sm",
+             capability, is_hoppers_own ? "a" : "", nvrtc_flags);
     int count = flags_split(flags, options, 0) - !nvrtc->has_cache; /* --no-cache is the last */
 
     nvrtcProgram program = NULL;

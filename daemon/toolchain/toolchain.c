@@ -43,30 +43,58 @@ void toolchain_free(Toolchain *toolchain) {
     free(toolchain);
 }
 
-/* Only the kernels that name a main loop pay for compiling it. The line becomes a comment. */
-static const char *add_main_loop(Text *unit, const Target *target, const char *kernel) {
-    static const struct {
-        const char *line, *source;
-    } loops[] = {{"#include \"attention.cuh\"", source_attention_cuh},
-                 {"#include \"product.cuh\"", source_product_cuh}};
-    for (size_t i = 0; i < COUNT_OF(loops); i++) {
-        if (strncmp(kernel, loops[i].line, strlen(loops[i].line)) != 0)
-            continue;
-        text_add(unit, "%s%s%s", target->emulated ? source_mma_emu_cuh : source_mma_cuda_cuh,
-                 source_fragments_cuh, loops[i].source);
-        return "// ";
+typedef struct {
+    const char *name, *source;
+    const char *twin; /* for the emulator, if it has its own */
+} Header;
+
+static const Header headers[] = {
+    {"async.cuh", source_async_cuda_cuh, source_async_emu_cuh},
+    {"attention.cuh", source_attention_cuh},
+    {"flash.cuh", source_flash_cuh},
+    {"fragments.cuh", source_fragments_cuh},
+    {"hopper.cuh", source_hopper_cuda_cuh, source_hopper_emu_cuh},
+    {"mma.cuh", source_mma_cuda_cuh, source_mma_emu_cuh},
+    {"product.cuh", source_product_cuh},
+    {"stream.cuh", source_stream_cuh},
+    {"tile.cuh", source_tile_cuh},
+    {"tile_hopper.cuh", source_tile_hopper_cuh},
+    {"tile_warps.cuh", source_tile_warps_cuh},
+};
+
+typedef struct {
+    Text text;
+    const Target *target;
+    bool has[COUNT_OF(headers)];
+} Unit;
+
+/* A kernel pays for compiling only the headers that it names. They go before the source, once each,
+ * and the lines that name them become comments. */
+static void add_source(Unit *unit, const char *source) {
+    static const char directive[] = "\n#include \"";
+    Arena *arena = unit->text.arena;
+    char *copy = arena_format(arena, "%s", source);
+    for (char *line = copy; (line = strstr(line, directive));) {
+        const char *name = line + strlen(directive);
+        line[1] = line[2] = '/';
+        for (size_t i = 0; i < COUNT_OF(headers); i++) {
+            const Header *h = &headers[i];
+            if (unit->has[i] || strncmp(name, h->name, strlen(h->name)) != 0)
+                continue;
+            unit->has[i] = true;
+            add_source(unit, unit->target->emulated && h->twin ? h->twin : h->source);
+        }
     }
-    return "";
+    text_put(&unit->text, copy);
 }
 
 char *toolchain_unit(Arena *arena, const Target *target, const char *kernel) {
-    Text unit = text_new(arena);
-    text_add(&unit, "%s%s%s%s%s", target->emulated ? source_emu_abi_h : "",
+    Unit unit = {text_new(arena), target};
+    text_add(&unit.text, "%s%s%s%s%s", target->emulated ? source_emu_abi_h : "",
              target->emulated ? source_emu_cuh : source_cuda_cuh, source_prelude_cuh,
              source_reduce_cuh, source_philox_cuh);
-    const char *comment = add_main_loop(&unit, target, kernel);
-    text_add(&unit, "#line 1 \"kernel\"\n%s%s", comment, kernel);
-    return unit.data;
+    add_source(&unit, arena_format(arena, "#line 1 \"kernel\"\n%s", kernel));
+    return unit.text.data;
 }
 
 const char *toolchain_identity(const Toolchain *toolchain, const Target *target) {

@@ -25,6 +25,7 @@ import report
 import torch
 import torch._inductor.compile_fx
 import torch_gcd._backend
+from attention import measure_attention
 from children import FORK, Child, in_child
 from measure import SIDES, Measurement
 from patterns import measure_patterns
@@ -38,7 +39,7 @@ SUITES = {
     "host-bound": host_bound.WORKLOADS,
 }
 WORKLOADS = {name: build for members in SUITES.values() for name, build in members.items()}
-OTHER_PARTS = ["kernels", "daemon"]
+OTHER_PARTS = ["kernels", "attention", "daemon"]
 BUILDING = FORK.Lock()
 CORES = len(os.sched_getaffinity(0))
 
@@ -151,6 +152,9 @@ def measure_all(options, results):
         with empty_caches() as settings:
             results["kernels"] = in_child(settings, measure_patterns, backends)
         yield
+    if "attention" in options.parts:
+        with empty_caches(options.peer_cache) as settings:
+            yield from measure_attention(results.setdefault("attention", {}), settings, options)
     if "daemon" in options.parts:
         results["daemon"] = run_daemon()
         yield
@@ -186,7 +190,7 @@ def parse_options():
     if options.jobs < 1 or options.starts < 0:
         parser.error("--jobs must be at least 1, and --starts at least 0")
     if not torch.cuda.is_available():
-        if "kernels" in options.parts or (options.workloads and not options.small):
+        if {"kernels", "attention"} & {*options.parts} or (options.workloads and not options.small):
             sys.exit("the benchmark needs a GPU, but for the part 'daemon' and --small workloads")
         os.environ["GCD_TARGET"] = "emu"
     return options

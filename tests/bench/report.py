@@ -168,6 +168,28 @@ def _kernel_table(patterns):
     )
 
 
+def _attention_table(cases):
+    rows, ratios = [], []
+    for name, sides in cases.items():
+        ours, row = sides.get("gcd", {}), [name]
+        for way in ("forward", "backward"):
+            peers = [sides[mode] for mode in PEERS if way in sides.get(mode, {})]
+            peer = min(peers, key=lambda run, way=way: run[way], default={})
+            row += [_cell(run, way, "{:.0f}") for run in (ours, peer, sides.get("cudnn", {}))]
+            both_ran = way in ours and way in peer
+            ratios += [peer[way] / ours[way]] if both_ran else []
+            row.append(f"{ratios[-1]:.2f}x" if both_ran else "-")
+        rows.append([*row, _AGREEMENT[ours["agrees"]] if "agrees" in ours else "-"])
+    title = "Attention: microseconds"
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        title += (
+            f". gcd is {mean:.2f}x the peer as a geometric mean, and at least {min(ratios):.2f}x"
+        )
+    columns = [[f"{way}: gcd", "Peer", "cuDNN", "Speed-up"] for way in ("Forward", "Backward")]
+    return _table(title, ["Mask, head, length", *columns[0], *columns[1], "Agrees"], rows)
+
+
 def _means(results):
     ratios = {
         "step": step_ratios(results["steps"]),
@@ -189,6 +211,8 @@ def tables(results):
     parts += _means(results)
     if "kernels" in results:
         parts.append(_kernel_table(results["kernels"]))
+    if "attention" in results:
+        parts.append(_attention_table(results["attention"]))
     if "daemon" in results:
         rows = [[name, f"{value:.6g}"] for name, value in results["daemon"].items()]
         parts.append(_table("The daemon", ["Figure", "Value"], rows))
@@ -200,4 +224,5 @@ def all_agree(results):
     sides = (item for each in results["steps"].values() for item in each.items())
     checks = [run for side, run in sides if side.startswith("gcd")]
     checks += results.get("kernels", {}).values()
+    checks += (sides.get("gcd", {}) for sides in results.get("attention", {}).values())
     return all(run.get("agrees") is not False and "failure" not in run for run in checks)

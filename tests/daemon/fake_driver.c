@@ -160,6 +160,16 @@ int cuLaunchKernelEx(const LaunchShape *shape, Module *module) {
     return shape->blocks[0] && shape->threads[0] ? run(module, shape->stream) : BAD_HANDLE;
 }
 
+int cuFuncSetAttribute(Module *module, int attribute, int value) {
+    enum { MAX_DYNAMIC_SHARED_BYTES = 8 };
+    return module && attribute == MAX_DYNAMIC_SHARED_BYTES && value > 0 ? 0 : BAD_HANDLE;
+}
+
+int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *data) {
+    (void)type, (void)rank;
+    return (uintptr_t)map % 64 || (uintptr_t)data % 16 ? BAD_HANDLE : 0;
+}
+
 /* Memory */
 
 int cuMemAllocAsync(void **memory, size_t bytes, Stream *stream) {

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import programs
 
-F32 = 9
+DTYPES = {torch.int64: 6, torch.float32: 9}
 
 
 class Tensor(ctypes.Structure):
@@ -28,7 +28,7 @@ def describe(tensors):
         *(
             Tensor()
             if x is None
-            else Tensor(x.data_ptr(), F32, x.dim(), tuple(x.shape), x.stride())
+            else Tensor(x.data_ptr(), DTYPES[x.dtype], x.dim(), tuple(x.shape), x.stride())
             for x in tensors
         )
     )
@@ -137,6 +137,38 @@ def test_gradients_without_pytorch(library, call):
     torch.testing.assert_close(
         gradients, torch.autograd.grad(expected, inputs, incoming), atol=1e-4, rtol=1e-4
     )
+
+
+def short_attention(shapes, arguments):
+    lines = [f"%{i} = input f32{list(shape)} requires_grad" for i, shape in enumerate(shapes)]
+    lines += ["%seed = input i64[] seed"]
+    lines += [f"%x{i} = aten._to_copy(%{i}, bf16)" for i in range(3)]
+    lines += [f"%y = aten.scaled_dot_product_attention(%x0, %x1, %x2, {arguments})"]
+    return "\n".join([*lines, "%z = aten._to_copy(%y, f32)", "output %z"])
+
+
+def test_attention_drops_the_same_weights_in_backward(library):
+    """With these values, the result is the matrix of weights."""
+    q, k, incoming = torch.randn(3, 1, 2, 128, 128).bfloat16().float()
+    inputs = [x.requires_grad_() for x in (q, k, torch.eye(128).repeat(1, 2, 1, 1))]
+    program = library.compile(short_attention([q.shape] * 3, "none, 0.25, true"))
+    (got,), gradients = library.gradients(program, [*inputs, torch.tensor(1)], [incoming])
+    (other,), _ = library.gradients(program, [*inputs, torch.tensor(2)], [incoming])
+
+    seen, kept = torch.ones(128, 128).tril().bool(), got != 0
+    weights = (q @ k.mT / 128**0.5).where(seen, -torch.inf).softmax(3)
+    expected = weights * kept / 0.75 @ inputs[2]
+    for a, b in zip(
+        [got, *gradients[:3]],
+        [expected, *torch.autograd.grad(expected, inputs, incoming)],
+        strict=True,
+    ):
+        torch.testing.assert_close(a, b, atol=0.02, rtol=0.02)
+    block = kept[0, :, 64:, :64]
+    assert kept[..., seen].float().mean() == pytest.approx(0.75, abs=0.015)
+    neighbours = block.roll(1, 0), block.roll(1, 1), block.roll(1, 2), other[0, :, 64:, :64] != 0
+    for neighbour in neighbours:
+        assert (block & neighbour).float().mean() == pytest.approx(0.75**2, abs=0.03)
 
 
 def test_gradients_that_are_absent(library):

@@ -135,3 +135,13 @@ def test_an_unused_choice_passes_no_gradient():
 
     compiled = torch.compile(function, backend="gcd", fullgraph=True, options={"route": "direct"})
     assert compare_gradients(compiled, function, leaf(9, 4).abs(), leaf(4, 3), used=[1])[-2] is None
+
+
+def test_a_chunk_of_what_an_earlier_piece_wrote_to():
+    def function(a, b):
+        x = b * 1
+        first = a[a > 0].sum()
+        part = x.mul_(2).chunk(2, 1)[-1]
+        return first + x * (x > 1).nonzero().shape[0], part.unbind(0)[0] + 1
+
+    compare_gradients(whole(function), function, leaf(4, 5), leaf(4, 5))

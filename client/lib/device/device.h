@@ -7,6 +7,7 @@
 #include "client/include/gcd.h"
 #include "common/dtype.h"
 #include "common/wire.h"
+#include "kernels/emu_abi.h"
 
 typedef struct gcd_device Device;
 
@@ -17,6 +18,9 @@ typedef struct {
     void *module, *function;
 } LoadedKernel;
 
+/* See TensorMap in artifact.proto. Strides count elements. */
+typedef EmuTensorMap TensorMap;
+
 /* `words` holds the kernel's parameters, each of 64 bits, or the table that is its only one. */
 typedef struct {
     LoadedKernel kernel;
@@ -25,6 +29,9 @@ typedef struct {
     uint64_t *words;
     size_t word_count;
     bool may_start_early; /* while the kernel before it runs */
+    unsigned shared_bytes;
+    size_t map_count;
+    TensorMap maps[MAX_TENSOR_MAPS];
 } KernelCall;
 
 typedef struct {
@@ -105,11 +112,19 @@ struct gcd_device {
     struct Share *shares;
 };
 
-/* Points `parameters`, which has room for MAX_PARAMETERS, at the call's words. */
-static inline void **kernel_parameters(const KernelCall *call, void **parameters) {
-    for (size_t i = 0; i < call->word_count && i < MAX_PARAMETERS; i++)
-        parameters[i] = &call->words[i];
-    return parameters;
+typedef struct {
+    void *at[MAX_PARAMETERS + MAX_TENSOR_MAPS];
+} Parameters;
+
+/* Points them at the call's words, and then at its maps, each of which takes `map_bytes`. */
+static inline void **kernel_parameters(const KernelCall *call, const void *maps, size_t map_bytes,
+                                       Parameters *parameters) {
+    size_t count = 0;
+    for (; count < call->word_count && count < MAX_PARAMETERS; count++)
+        parameters->at[count] = &call->words[count];
+    for (size_t i = 0; i < call->map_count; i++)
+        parameters->at[count + i] = (char *)maps + i * map_bytes;
+    return parameters->at;
 }
 
 Device *device_open_cuda(int ordinal, Error *error);

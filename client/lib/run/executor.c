@@ -49,6 +49,17 @@ static size_t fill_parameters(const Executor *e, const Gcd__Part *part, uint64_t
     return part->n_buffers + part->n_integers;
 }
 
+static TensorMap resolve_map(const Executor *e, const Gcd__TensorMap *given) {
+    Tensor tensor;
+    executor_resolve(e, given->tensor, &tensor);
+    TensorMap map = {tensor_data(&tensor), .box_rows = given->box_rows};
+    for (size_t d = 0; d < COUNT_OF(map.sizes); d++) {
+        map.sizes[d] = tensor.sizes[d];
+        map.strides[d] = tensor.strides[d];
+    }
+    return map;
+}
+
 static void run_launch(Executor *e, const Gcd__Launch *launch) {
     Device *device = e->device;
     uint64_t words[MAX_TABLE_WORDS];
@@ -66,9 +77,15 @@ static void run_launch(Executor *e, const Gcd__Launch *launch) {
     size_t row = 1 + launch->parts[0]->n_buffers + launch->parts[0]->n_integers;
     while (used < row * launch->capacity)
         words[used++] = UINT64_MAX;
-    KernelCall call = {
-        e->fit.variant->kernels[launch->kernel], blocks, launch->threads, words, used,
-        launch->overlaps && e->follows_launch};
+    KernelCall call = {e->fit.variant->kernels[launch->kernel],
+                       blocks,
+                       launch->threads,
+                       words,
+                       used,
+                       launch->overlaps && e->follows_launch,
+                       launch->shared_bytes};
+    for (size_t i = 0; i < launch->n_tensor_maps; i++)
+        call.maps[call.map_count++] = resolve_map(e, launch->tensor_maps[i]);
     e->follows_launch |= blocks > 0;
     executor_require(e, !blocks || device->methods->launch(device, &call, e->stream, &e->cause));
 }

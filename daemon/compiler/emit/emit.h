@@ -10,17 +10,25 @@ typedef struct {
     bool packed; /* it must be aligned */
 } KernelBuffer;
 
+/* A tensor that bulk copies read, so many rows at a time. */
+typedef struct {
+    const Node *node;
+    int rows;
+} KernelMap;
+
 typedef struct {
     const char *name, *statements;
     int call;  /* the position of one that it stems from */
     bool wide; /* indices need 64 bits */
     const Expr *blocks;
     int threads;
-    int resident;       /* blocks that a processor must have registers for; 0 leaves it open */
-    const char *header; /* in kernels/, with its main loop; or NULL */
-    bool overlaps;      /* it waits for earlier kernels itself */
+    int resident;           /* blocks that a processor must have registers for; 0 leaves it open */
+    int shared_bytes;       /* besides those that it declares */
+    const char *headers[2]; /* in kernels/, for its main loop; or NULL */
+    bool overlaps;          /* it waits for earlier kernels itself */
     LIST(KernelBuffer *) buffers;
     LIST(const Expr *) integers; /* its parameters after the buffers */
+    LIST(KernelMap *) maps;      /* and after those */
     LIST(const Expr *) narrow;   /* it is right only while these are at most NARROW_LIMIT */
 } Kernel;
 

@@ -142,6 +142,7 @@ const char *spell_number(Arena *arena, DType dtype, Number number);
 const char *spell_combiner(Op op);
 const char *spell_index(Emitter *e, const Expr *index);
 const char *spell_buffer(Emitter *e, Node *node, bool written, bool packed);
+const char *spell_tensor_map(Emitter *e, Node *node, int rows);
 /* A parameter, so that kernels which differ only in such numbers have one source. */
 const char *spell_integer(Emitter *e, const Expr *integer);
 const char *spell_scalar_type(const Scalar *scalar);

@@ -16,10 +16,20 @@ static void bound_extent(Emitter *e, const Expr *extent) {
         PUSH(e->ir->arena, e->kernel->narrow, extent);
 }
 
+/* Whether an index of it may be flattened. Attention's scores are many, and seldom counted. */
+static bool is_counted_through(const Body *body, const Node *node) {
+    return !body->is_formula || node->op == OP_RANDOM || node->op == OP_RESHAPE;
+}
+
 static void bound_body(Emitter *e) {
     bound_extent(e, expr_mul(e->body->rows, e->body->length));
-    EACH (node, e->body->visited)
-        bound_extent(e, ir_numel(e->ir, node));
+    EACH (node, e->body->visited) {
+        if (is_counted_through(e->body, node))
+            bound_extent(e, ir_numel(e->ir, node));
+        else
+            for (int d = 0; d < node->sizes.rank; d++)
+                bound_extent(e, node->sizes.at[d]);
+    }
 }
 
 static Emitter *with_body(const Emitter *whole, const Group *group, Geometry geometry, Body *body) {

@@ -2,9 +2,7 @@
 #include "daemon/compiler/emit/emitter.h"
 
 bool emitter_is_aligned(const Emitter *e, const Node *node) {
-    int before = e->ir->is_backward ? (int)e->ir->session->graph->n_inputs : 0;
-    return ir_input_of(node) < 0 ||
-           session_input_is_aligned(e->ir->session, before + ir_input_of(node));
+    return ir_input_of(node) < 0 || ir_input_is_aligned(e->ir, ir_input_of(node));
 }
 
 /* `along` runs over the elements of a pack, and has the flag `uses`. */

@@ -124,6 +124,17 @@ Reader *reader_of_runs(const Emitter *whole, Runs runs) {
     return complete(r, whole, body);
 }
 
+Reader *reader_of_formulas(const Emitter *whole, Node **nodes, int count, const Dims *index,
+                           bool is_rough) {
+    Reader *r = NEW(whole->ir->arena, Reader);
+    Body *body = body_new(whole->body->f, whole->group->anchor);
+    body->is_formula = true;
+    body->is_rough = is_rough;
+    for (int i = 0; i < count; i++)
+        PUSH(whole->ir->arena, r->results, body_evaluate(body, nodes[i], index, NULL));
+    return complete(r, whole, body);
+}
+
 Reader *reader_of_members(const Emitter *whole, Body *body) {
     return complete(NEW(whole->ir->arena, Reader), whole, body);
 }

@@ -20,6 +20,9 @@ typedef struct {
 } Runs;
 
 Reader *reader_of_runs(const Emitter *whole, Runs runs);
+/* One element of each of these nodes, for a FLASH. */
+Reader *reader_of_formulas(const Emitter *whole, Node **nodes, int count, const Dims *index,
+                           bool is_rough);
 /* It ends by storing the members that escape. */
 Reader *reader_of_members(const Emitter *whole, Body *body);
 

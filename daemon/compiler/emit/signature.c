@@ -20,6 +20,8 @@ static void add_parameters(Text *text, const Kernel *kernel) {
                  kernel->overlaps ? "" : "__restrict__ ", buffer_at);
     for (size_t i = 0; i < kernel->integers.count; i++)
         text_add(text, ",\n    i64 n%zu", i);
+    for (size_t i = 0; i < kernel->maps.count; i++)
+        text_add(text, ",\n    IN_PLACE(TensorMap) m%zu", i);
 }
 
 static void add_table_kernel(Text *text, const Kernel *kernel, int capacity) {
@@ -41,8 +43,8 @@ static void add_table_kernel(Text *text, const Kernel *kernel, int capacity) {
 
 const char *kernel_source(Arena *arena, const Kernel *kernel, int capacity) {
     Text text = text_new(arena);
-    if (kernel->header)
-        text_add(&text, "#include \"%s\"\n", kernel->header);
+    for (size_t i = 0; i < COUNT_OF(kernel->headers) && kernel->headers[i]; i++)
+        text_add(&text, "#include \"%s\"\n", kernel->headers[i]);
     if (capacity)
         text_put(&text, "DEVICE void run_part(\n    unsigned number,");
     else

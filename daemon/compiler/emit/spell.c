@@ -147,6 +147,13 @@ const char *spell_buffer(Emitter *e, Node *node, bool written, bool packed) {
     return spell_buffer_name(e, buffer);
 }
 
+const char *spell_tensor_map(Emitter *e, Node *node, int rows) {
+    spell_buffer(e, node->location.base, false, true);
+    PUSH(e->ir->arena, e->kernel->maps,
+         arena_copy(e->ir->arena, &(KernelMap){node, rows}, sizeof(KernelMap)));
+    return FORMAT(e, "m%zu", e->kernel->maps.count - 1);
+}
+
 const char *spell_name(Emitter *e, const Scalar *scalar) {
     int *number = &e->placements[scalar->id].number;
     if (!*number)
@@ -196,7 +203,7 @@ static const char *spell_cast(Emitter *e, const Scalar *scalar) {
     }
     if (to == dtype_widened(from))
         return x;
-    if (to == F32 && !dtype_is_float(from) && e->kernel->header &&
+    if (to == F32 && !dtype_is_float(from) && e->kernel->headers[0] &&
         scalar_integer_bound(scalar->operands[0]) < INT64_MAX)
         return spell_small_integer(e, scalar->operands[0]);
     /* PyTorch wraps a negative float into a u8, where CUDA would give 0. */
@@ -204,11 +211,21 @@ static const char *spell_cast(Emitter *e, const Scalar *scalar) {
                   to == U8 && dtype_is_float(from) ? FORMAT(e, "i64(%s)", x) : x);
 }
 
+/* NULL if the op has no quicker form. */
+static const char *rough_code(const Scalar *scalar) {
+    const Scalar *divisor = scalar->op == OP_DIV ? scalar->operands[1] : NULL;
+    if (divisor && divisor->kind == SCALAR_CONSTANT && fabs(logb(divisor->constant.real)) < 100)
+        return "$a * (1 / $b)";
+    return scalar->op == OP_TANH ? "quick_tanh($a)" : scalar->op == OP_EXP ? "quick_exp($a)" : NULL;
+}
+
 static const char *spell_formula(Emitter *e, const Scalar *scalar) {
     const OpInfo *info = op_info(scalar->op);
     DType dtype = scalar->operands[info->operands - 1]->dtype;
+    const char *code = e->body->is_rough && dtype == F32 ? rough_code(scalar) : NULL;
+    code = code ? code : dtype_is_float(dtype) ? info->float_code : info->integer_code;
     Text text = text_new(e->ir->arena);
-    for (const char *c = dtype_is_float(dtype) ? info->float_code : info->integer_code; *c; c++) {
+    for (const char *c = code; *c; c++) {
         if (*c != '$')
             text_add(&text, "%c", *c);
         else if (*++c == 'T')
@@ -261,6 +278,7 @@ const char *spell_definition(Emitter *e, const Scalar *scalar) {
                       spell_index(e, scalar->index));
     }
     case SCALAR_SUM: return FORMAT(e, "sums.of[%" PRId64 "]", scalar->constant.integer);
+    case SCALAR_SCORE: return "score";
     case SCALAR_SCAN:
         return FORMAT(e, "scan_warp<%s>(%s, carry)", spell_combiner(scalar->op), spell_use(e, x));
     case SCALAR_SORT: {

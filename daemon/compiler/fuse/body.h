@@ -31,6 +31,7 @@ typedef enum {
     SCALAR_SCAN,
     SCALAR_SORT, /* of a row that is bitonic if `constant` says so */
     SCALAR_SUM,  /* a thin product's result, on side `constant` of the thread's pair */
+    SCALAR_SCORE,
 } ScalarKind;
 
 typedef struct Scalar Scalar;
@@ -75,7 +76,9 @@ typedef struct Body {
     const Expr *row, *step; /* the point's coordinates */
     const Pairs *pairs;     /* in place of all those */
     int lanes;
-    bool proven; /* the members are known to fit, so addresses are not compared */
+    bool proven;     /* the members are known to fit, so addresses are not compared */
+    bool is_formula; /* of a FLASH, where arithmetic bounds the kernel */
+    bool is_rough;   /* and its results end in 16 bits */
     LIST(Member *) members;
     LIST(Scalar *) scalars;
     int64_t weight; /* of them all */
@@ -97,6 +100,11 @@ bool body_add_element(Body *body, Node *node, const Expr *position);
 bool body_admit(Body *body, Member member);
 /* Where the point lies in the anchor's operand, if that is dense. */
 const Expr *body_point_position(const Body *body);
+
+/* indices.c */
+
+/* Restates an op on indices as an index or a constant, if it can. An index takes 32 bits. */
+void scalar_simplify_indices(Algebra *algebra, Scalar *scalar);
 
 /* pairs.c */
 

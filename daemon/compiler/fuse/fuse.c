@@ -50,7 +50,7 @@ static const char *objection(const Fusion *f, const Group *group, const Node *no
     const Node *anchor = group->anchor;
     if (!group_is_kernel(group))
         return "it reads the result of a library or of PyTorch";
-    if (anchor && anchor->op == OP_ATTEND)
+    if (anchor && (anchor->op == OP_ATTEND || anchor->op == OP_FLASH))
         return "attention has a kernel to itself";
     if (group->members.count >= MAX_MEMBERS || group->body->scalars.count > MAX_SCALARS ||
         is_too_heavy(group->body) ||

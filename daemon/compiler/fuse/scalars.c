@@ -184,6 +184,7 @@ Scalar *body_compute(Body *b, Node *node, const Dims *index, Scalar *mask) {
     case OP_CONSTANT:
         return add(b, (Scalar){SCALAR_CONSTANT, node->dtype, .constant = node->with.constant});
     case OP_SIZE: return add(b, (Scalar){SCALAR_SIZE, node->dtype, .index = node->with.size});
+    case OP_SCORE: return add(b, (Scalar){SCALAR_SCORE, F32});
     case OP_IOTA:
         return add(b, (Scalar){SCALAR_INDEX, I64, .index = index->at[node->with.position]});
     case OP_RESHAPE:
@@ -207,6 +208,8 @@ Scalar *body_compute(Body *b, Node *node, const Dims *index, Scalar *mask) {
                      .mask = node->op == OP_CHECK ? mask : NULL};
     for (int i = 0; i < node->count; i++)
         scalar.operands[i] = body_evaluate(b, node->operands[i], index, mask);
+    if (b->is_formula)
+        scalar_simplify_indices(ir->algebra, &scalar);
     return add(b, scalar);
 }
 

@@ -1,6 +1,7 @@
 /* Chooses the nodes to store. Memory traffic is what kernels wait for, so a node is computed again
  * by each of its readers unless that would cost more traffic, or much arithmetic. Storing costs
  * nothing if all the readers then fuse with it. */
+#include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/fuse/fuse.h"
 #include "daemon/compiler/fuse/weight.h"
 
@@ -10,6 +11,7 @@ enum { MAX_OPS = 160, MAX_DEPTH = 256, MAX_READS = 24, MAX_CHEAP_OPS = 30 };
 typedef struct {
     int readers;    /* counted through views */
     bool repeated;  /* some reader takes each element many times */
+    int64_t scores; /* in one head of the largest formula that it is part of; else 0 */
     int ops, depth; /* views count towards the second alone */
     int weight;
     int copies; /* of it that a written-out reduction makes; else 0 */
@@ -25,6 +27,21 @@ static bool is_earlier_operand(const Node *node, int position) {
         if (node->operands[i] == node->operands[position])
             return true;
     return false;
+}
+
+/* A part of a formula that has an element for each score would undo the FLASH if it were stored. */
+static bool is_as_large_as_scores(const Ir *ir, const Node *node, const Cost *cost) {
+    return cost->scores && likely_numel(ir, node) >= cost->scores;
+}
+
+/* For the node's operands. */
+static int64_t count_scores(const Fusion *f, const Node *node, const Cost *cost) {
+    if (node->op == OP_FLASH)
+        return expr_hint(expr_mul(node->operands[FLASH_QUERY]->sizes.at[2],
+                                  node->operands[FLASH_KEY]->sizes.at[2]));
+    OpClass class = ir_class(node);
+    bool is_inlined = class == CLASS_POINTWISE || class == CLASS_VIEW || class == CLASS_INDEXING;
+    return is_inlined && is_as_large_as_scores(f->ir, node, cost) ? cost->scores : 0;
 }
 
 static void count_readers(Fusion *f, Cost *costs) {
@@ -50,6 +67,8 @@ static void count_readers(Fusion *f, Cost *costs) {
                     ir_class(node) == CLASS_MATRIX || /* its code has many copies of theirs */
                     (through && costs[n].repeated) ||
                     (spreads && likely_numel(ir, node) / 2 >= likely_numel(ir, operand));
+                int64_t scores = count_scores(f, node, &costs[n]);
+                cost->scores = scores > cost->scores ? scores : cost->scores;
                 if (node->op == OP_REDUCE && !needs_rows(ir, node))
                     cost->copies = (int)reduction_length(ir, node)->min;
             }
@@ -115,7 +134,7 @@ static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost
     if (cost->ops > MAX_OPS || cost->depth > MAX_DEPTH || reads->count > MAX_READS ||
         cost->weight * (cost->copies ? cost->copies : 1) > MAX_WEIGHT)
         return true;
-    if (ir_is_transparent(node))
+    if (ir_is_transparent(node) || is_as_large_as_scores(f->ir, node, cost))
         return false;
     bool has_producer = false; /* a kernel that it may join, and so cost no launch */
     EACH (read, *reads)
@@ -138,7 +157,7 @@ Fusion *choose_stored(Ir *ir) {
         if (facts->escapes || class == CLASS_MEMORY || class == CLASS_STORE ||
             class == CLASS_STEP || class == CLASS_MATRIX || needs_rows(ir, node))
             facts->stored = true;
-        else if (class != CLASS_SOURCE)
+        else if (class != CLASS_SOURCE && !node->is_virtual)
             facts->stored =
                 is_worth_storing(f, node, &costs[node->id]) ||
                 (class != CLASS_VIEW && !session_applies(ir->session, PASS_INLINE, node->call));

@@ -10,20 +10,18 @@ typedef struct {
     Node **inputs;    /* by position */
 } Sweep;
 
-static void find_active(Sweep *sweep) {
-    Ir *ir = sweep->ir;
+bool *differentiate_find_active(const Ir *ir) {
+    bool *active = NEW_ARRAY(ir->arena, bool, ir->nodes.count);
     EACH (node, ir->nodes) {
-        bool *active = &sweep->active[node->id];
-        if (node->op == OP_INPUT) {
-            sweep->inputs[node->with.position] = node;
-            *active = ir->session->graph->inputs[node->with.position]->role ==
-                      GCD__INPUT__ROLE__REQUIRES_GRAD;
-        }
+        if (node->op == OP_INPUT)
+            active[node->id] = ir->session->graph->inputs[node->with.position]->role ==
+                               GCD__INPUT__ROLE__REQUIRES_GRAD;
         bool passes =
             node->op == OP_OUTGOING || (dtype_is_float(node->dtype) && derivative_of(node));
         for (int i = 0; passes && i < node->count; i++)
-            *active |= sweep->active[node->operands[i]->id];
+            active[node->id] |= active[node->operands[i]->id];
     }
+    return active;
 }
 
 static void accumulate(Sweep *sweep, const Node *node, Node *term) {
@@ -38,6 +36,24 @@ static void accumulate(Sweep *sweep, const Node *node, Node *term) {
         *sum = ir_scatter(sweep->ir, OP_ADD, *sum, term->operands[1], term->operands + 2);
     else
         *sum = cast(sweep, op2(sweep, OP_ADD, widen(sweep, *sum), widen(sweep, term)), node->dtype);
+}
+
+Node *differentiate_formula(Ir *ir, Node *formula) {
+    Sweep sweep = {ir, .gradients = NEW_ARRAY(ir->arena, Node *, (size_t)formula->id + 1)};
+    sweep.gradients[formula->id] = ir_like(ir, formula, 1);
+    for (int n = formula->id; n >= 0; n--) {
+        Pullback d = {ir, ir->nodes.at[n], sweep.gradients[n]};
+        if (d.g && d.node->op == OP_SCORE)
+            return d.g;
+        for (int i = 0; d.g && derivative_of(d.node) && i < d.node->count; i++) {
+            Node *x = d.node->operands[i];
+            Node *term =
+                x->is_virtual && dtype_is_float(x->dtype) ? derivative_of(d.node)(&d, i) : NULL;
+            if (term)
+                accumulate(&sweep, x, term);
+        }
+    }
+    return ir_like(ir, formula, 0);
 }
 
 /* The tangents' positions follow the graph's inputs', which keeps them apart. */
@@ -60,7 +76,9 @@ static void walk_backwards(void *context) {
     Sweep *sweep = context;
     Ir *ir = sweep->ir;
     size_t count = ir->nodes.count;
-    find_active(sweep);
+    EACH (node, ir->nodes)
+        if (node->op == OP_INPUT)
+            sweep->inputs[node->with.position] = node;
     add_tangents(sweep);
     for (size_t n = count; n-- > 0;) {
         Pullback d = {ir, ir->nodes.at[n], sweep->gradients[n]};
@@ -106,7 +124,7 @@ void differentiate(Ir *ir) {
     EACH (output, ir->outputs)
         wanted |= output->primal != NULL;
     if (wanted) {
-        Sweep sweep = {ir, &backwards, NEW_ARRAY(ir->arena, bool, ir->nodes.count),
+        Sweep sweep = {ir, &backwards, differentiate_find_active(ir),
                        NEW_ARRAY(ir->arena, Node *, ir->nodes.count),
                        NEW_ARRAY(ir->arena, Node *, ir->inputs.count)};
         ir_blame_call(ir, walk_backwards, &sweep);

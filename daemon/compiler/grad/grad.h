@@ -21,6 +21,10 @@ Node **backwards_run(Backwards *b, const Node *outgoing);
 /* Whether the node is only part of a pattern. */
 bool backwards_own(const Backwards *b, const Node *node);
 
+/* By id, whether a node changes with an input that requires a gradient. */
+bool *differentiate_find_active(const Ir *ir);
+/* The slope of a virtual node by its score. */
+Node *differentiate_formula(Ir *ir, Node *formula);
 /* Adds an input for the gradient of each differentiable output, and the nodes that lead from there
  * to the inputs' gradients. It removes all marks but AFTER, also where nothing needs a gradient. */
 void differentiate(Ir *ir);

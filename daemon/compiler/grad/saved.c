@@ -76,7 +76,7 @@ static bool *find_region_ends(Ir *ir, const bool *in_forward) {
 
 static bool can_save(const Node *node) {
     OpClass class = ir_class(node);
-    return class != CLASS_VIEW && class != CLASS_SOURCE && ir_has_value(node);
+    return class != CLASS_VIEW && class != CLASS_SOURCE && ir_has_value(node) && !node->is_virtual;
 }
 
 static bool can_repeat(const Node *node) {
@@ -87,8 +87,8 @@ static bool can_repeat(const Node *node) {
 
 static bool is_costly(const Node *node, bool stored) {
     OpClass class = ir_class(node);
-    return class == CLASS_STEP || class == CLASS_LOOP || node->op == OP_SCATTER ||
-           (stored && can_save(node));
+    return class == CLASS_STEP || class == CLASS_MATRIX || class == CLASS_LOOP ||
+           node->op == OP_SCATTER || (stored && can_save(node));
 }
 
 static int64_t elements_of(const Ir *ir, const Node *node) {
@@ -106,7 +106,8 @@ static double work_of(const Ir *ir, const Node *node) {
     for (int i = 0; i < node->count; i++)
         bytes += (double)bytes_of(ir, node->operands[i]);
     if (node->op != OP_MATMUL)
-        return ir_class(node) == CLASS_STEP ? bytes * LIBRARY_PASSES : bytes;
+        return ir_class(node) == CLASS_STEP || node->op == OP_FLASH ? bytes * LIBRARY_PASSES
+                                                                    : bytes;
     double terms = (double)expr_hint(node->operands[0]->sizes.at[2]);
     return bytes + 2 * fmax(terms, 0) * (double)elements_of(ir, node) / FLOPS_PER_BYTE;
 }

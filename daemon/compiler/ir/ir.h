@@ -95,6 +95,7 @@ struct Node {
     uint32_t region;    /* that call's region to recompute, or 0 */
     Dims strides;       /* its layout if it is stored; given for inputs, copies and steps */
     Location location;
+    bool is_virtual;   /* it depends on a SCORE, so it can never be stored */
     Node *replacement; /* set by a rewrite */
 };
 
@@ -161,6 +162,8 @@ OpClass ir_class(const Node *node);
 bool ir_has_effect(const Node *node);
 /* The position of the input whose memory it is, or -1. */
 int ir_input_of(const Node *node);
+/* Whether the plan may take that input's address to be a multiple of ALIGNMENT. */
+bool ir_input_is_aligned(const Ir *ir, int input);
 /* False for a step that delivers its results as nodes of their own. */
 bool ir_has_value(const Node *node);
 /* False for another IR's node, and for one that a rewrite has replaced or dropped. */

@@ -1,6 +1,6 @@
 /* The list of nodes, and the one way in which passes change it. */
 #include "common/size.h"
-#include "daemon/compiler/ir/ir.h"
+#include "daemon/compiler/flash/flash.h"
 
 const Expr *ir_int(const Ir *ir, int64_t value) {
     return expr_int(ir->algebra, value);
@@ -70,8 +70,18 @@ int ir_input_of(const Node *node) {
     return is_input ? node->with.position : -1;
 }
 
+/* In the options, backward's inputs are numbered after forward's. */
+bool ir_input_is_aligned(const Ir *ir, int input) {
+    const Options *options = ir->session->options;
+    size_t number = (size_t)input + (ir->is_backward ? ir->session->graph->n_inputs : 0);
+    for (size_t i = 0; i < options->n_unaligned; i++)
+        if (options->unaligned[i] == number)
+            return false;
+    return true;
+}
+
 bool ir_has_value(const Node *node) {
-    return node->op != OP_LIBRARY && node->op != OP_OPAQUE;
+    return node->op != OP_LIBRARY && node->op != OP_OPAQUE && node->op != OP_FLASH;
 }
 
 bool ir_contains(const Ir *ir, const Node *node) {
@@ -79,6 +89,8 @@ bool ir_contains(const Ir *ir, const Node *node) {
 }
 
 bool ir_needs_in_memory(const Node *node, int operand) {
+    if (node->op == OP_FLASH)
+        return !flash_computes(operand);
     return ir_class(node) == CLASS_STEP || (ir_class(node) == CLASS_MATRIX && operand == 0);
 }
 

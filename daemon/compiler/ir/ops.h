@@ -9,6 +9,7 @@
     X(CONSTANT, 0, SOURCE)  /* `constant` everywhere */                                            \
     X(SIZE, 0, SOURCE)      /* `size` everywhere; in an f64, the float with those bits */          \
     X(IOTA, 0, SOURCE)      /* the index along dimension `position` */                             \
+    X(SCORE, 0, SOURCE)     /* the scaled product that a FLASH has at hand */                      \
     X(RESHAPE, 1, VIEW)     /* the same elements in row-major order */                             \
     X(VIEW, 1, VIEW)        /* the elements that `map` selects */                                  \
     X(ALIAS, 1, VIEW)       /* the operand, known to lie in memory at this node's strides */       \
@@ -21,13 +22,14 @@
     X(SORT, 1, LOOP)       /* each row of i64s, ascending; see ir_sort() */                        \
     X(PRODUCT, 2, MATRIX)  /* [1, m, k] x [1, k, n] in float32, for a few rows m */                \
     X(ATTEND, 4, MATRIX)   /* query, key, value and bias; see passes/few_queries.c */              \
+    X(FLASH, -1, MATRIX)   /* see flash/flash.h; no value of its own */                            \
     X(COPY, 1, STORE)      /* the operand, stored at this node's strides for a `purpose` */        \
     X(WRITE, -1, STORE)    /* into input `position`, at offset `size`; see ir_write() */           \
     X(MATMUL, -1, STEP)    /* [batch, m, k] x [batch, k, n], plus perhaps a bias [n] */            \
     X(LIBRARY, -1, STEP)   /* `library` of the operands; no value of its own */                    \
     X(OPAQUE, -1, STEP)    /* the client runs a call of the graph; no value of its own */          \
     X(BLANK, 0, STEP)      /* new memory, for an opaque step to fill */                            \
-    X(RESULT, 1, MEMORY)   /* result number `position` of either; a token if it has no dtype */    \
+    X(RESULT, 1, MEMORY)   /* result number `position` of a step; a token if it has no dtype */    \
     X(MUTATED, 2, MEMORY)  /* operand 1 after the step's write; `position` if it was blank */      \
     X(REREAD, 1, MEMORY)   /* input `position` from offset `size`, once the operand has written */ \
     X(INCOMING, 0, MEMORY) /* stands for the gradient of result `position` of a `backward` */      \

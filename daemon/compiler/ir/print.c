@@ -47,7 +47,7 @@ static void print_attributes(Text *text, const Node *node) {
     } else if (node->op == OP_COPY) {
         text_add(text, " %s", purposes[with->purpose]);
     } else if (node->op == OP_IOTA || node->op == OP_RESULT || node->op == OP_RANDOM ||
-               node->op == OP_INCOMING) {
+               node->op == OP_INCOMING || node->op == OP_FLASH) {
         text_add(text, " %d", with->position);
     }
 }

@@ -95,6 +95,9 @@ static const char *check_node(const Ir *ir, const Node *node, size_t position) {
     for (int i = 0; i < node->count; i++)
         if (!is_in(ir, node->operands[i], position))
             return "an operand does not come before it";
+    if (node->is_virtual && info->class != CLASS_POINTWISE && info->class != CLASS_MARK &&
+        node->op != OP_SCORE)
+        return "it reads a score, and is not pointwise";
     if (info->class == CLASS_POINTWISE)
         return check_pointwise(node);
     if (node->op == OP_MATMUL)

@@ -29,7 +29,7 @@ static const Rule *const tables[] = {
     search_rules,     masked_scatter_rules, general_facts,
 };
 
-static const char ATEN[] = "aten.", FOREACH[] = "aten._foreach_";
+static const char ATEN[] = "aten.", OWN[] = "gcd.", FOREACH[] = "aten._foreach_";
 
 static const Rule **row(OpTable *t, const char *name) {
     return (const Rule **)table_slot(t->arena, &t->rows, name, strlen(name));
@@ -47,6 +47,8 @@ OpTable op_table_new(Arena *arena) {
             }
         }
     }
+    for (const Rule *rule = flex_rules; rule->names; rule++)
+        *row(&t, arena_format(arena, "%s%s", OWN, rule->names)) = rule;
     return t;
 }
 
@@ -127,5 +129,7 @@ void op_table_print(Text *text, bool with_flags) {
         print_derived(&t, text, "aten._foreach_norm.Scalar");
         text_add(text, "%s compile\n%s compile\n%s pytorch\n", GCD_BACKWARD, GCD_ATTACH,
                  GCD_TRITON);
+        for (const Rule *rule = flex_rules; rule->names; rule++)
+            text_add(text, "%s%s compile\n", OWN, rule->names);
     }
 }

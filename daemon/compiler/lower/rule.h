@@ -46,7 +46,7 @@ extern const Rule arithmetic_rules[], activation_rules[], view_rules[], creation
     reduction_rules[], norm_rules[], indexing_rules[], matmul_rules[], convolution_rules[],
     attention_rules[], pool_rules[], softmax_rules[], loss_rules[], random_rules[],
     rearrange_rules[], float8_rules[], sort_rules[], upsample_rules[], grid_sample_rules[],
-    patches_rules[], search_rules[], masked_scatter_rules[];
+    patches_rules[], search_rules[], masked_scatter_rules[], flex_rules[];
 
 typedef LIST(Write) Writes;
 
@@ -150,6 +150,13 @@ Node *formula_exp(const CallSite *s, Node *x, DType ends_in);
 Node *formula_log_sigmoid(const CallSite *s, Node *x);
 /* Zeroes each element with this probability, and scales the rest. `kept` may be NULL. */
 Node *formula_dropout(const CallSite *s, Node *x, double probability, Node **kept);
+/* Repeats each head of a key or value for the query heads that share it. */
+Node *formula_share_heads(const CallSite *s, Node *x, const Node *query);
+/* Whether its operands are the result of the library's attention, and the query, key and value. */
+bool formula_is_library_attention(const Node *node);
+/* Whether it is a softmax along `dim` of its operand 1; and if so, whether it is a safe one. */
+bool formula_is_softmax(const Node *node, int dim);
+bool formula_is_safe_softmax(const Node *node);
 /* Whether the node is a log-softmax along `dim`, but for casts; if so, of what. */
 bool formula_is_log_softmax(const Node *node, int dim, Node **logits, Node **logarithms);
 /* Whether it is the result of a norm that works out its own statistics, but for a cast. */

@@ -10,6 +10,7 @@
 #include <math.h>
 
 #include "common/plan/plan.h"
+#include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/passes/passes.h"
 
 enum {
@@ -19,26 +20,14 @@ enum {
     STATISTICS = 8,       /* elements after a split's sum, which keep the next one aligned */
 };
 
-/* What ir_pin() was given. */
-static Node *unpinned(Ir *ir, Node *x) {
-    if (x->op == OP_COPY && x->with.purpose == COPY_LAYOUT)
-        return x->operands[0];
-    Node *source = x->op == OP_VIEW ? unpinned(ir, x->operands[0]) : NULL;
-    return source && source != x->operands[0] ? ir_review(ir, x, source) : x;
-}
-
 static bool is_head_size(const Expr *size) {
     return expr_is_constant(size) && size->min > 0 && size->min % 8 == 0 &&
            size->min <= LARGEST_HEAD;
 }
 
-static bool suits(Ir *ir, const Node *step) {
-    const Gcd__Library *library = step->with.library;
-    if (!plan_token_count(library->op) || library->backward || plan_library_draws(library))
-        return false;
-    const Dims *q = &step->operands[0]->sizes, *k = &step->operands[1]->sizes,
-               *v = &step->operands[2]->sizes;
-    return dtype_info(step->operands[0]->dtype)->bytes == 2 && q->rank == 4 && k->rank == 4 &&
+static bool suits(Ir *ir, Node *const *operands) {
+    const Dims *q = &operands[0]->sizes, *k = &operands[1]->sizes, *v = &operands[2]->sizes;
+    return dtype_info(operands[0]->dtype)->bytes == 2 && q->rank == 4 && k->rank == 4 &&
            v->rank == 4 && q->at[0] == k->at[0] && k->at[0] == v->at[0] && k->at[1] == v->at[1] &&
            expr_is_constant(q->at[1]) && expr_is_constant(k->at[1]) && k->at[1]->min > 0 &&
            q->at[1]->min > 0 && q->at[1]->min % k->at[1]->min == 0 && k->at[2]->min > 0 &&
@@ -54,7 +43,7 @@ static Node *make_bias(Ir *ir, const Node *step, Dims sizes) {
     const Gcd__Library *library = step->with.library;
     Node *bias = ir_constant(ir, F32, sizes, (Number){0});
     if (step->count > 3)
-        bias = ir_expand(ir, ir_cast(ir, unpinned(ir, step->operands[3]), F32), sizes);
+        bias = ir_expand(ir, ir_cast(ir, attention_unpinned(ir, step->operands[3]), F32), sizes);
     if (!library->integers[0])
         return bias;
     /* Flash attention alone aligns a causal mask with the last key. */
@@ -100,15 +89,11 @@ static Node *join_splits(Ir *ir, Node *parts, Dims sizes) {
     return op2(ir, OP_MUL, sum, op2(ir, OP_DIV, one, op2(ir, OP_MAX, total, one)));
 }
 
-static Node *attend(Ir *ir, const Node *step) {
-    const Gcd__Library *library = step->with.library;
-    Node *q = step->operands[0], *k = unpinned(ir, step->operands[1]),
-         *v = unpinned(ir, step->operands[2]);
+static Node *attend(Ir *ir, Node *const *operands, Node *bias, double scale) {
+    Node *q = operands[0], *k = attention_unpinned(ir, operands[1]),
+         *v = attention_unpinned(ir, operands[2]);
     attention_distinct_heads(ir, &k, &v);
     const Expr *const *size = q->sizes.at;
-    Node *bias = make_bias(ir, step, DIMS(size[0], size[1], size[2], k->sizes.at[2]));
-    double scale = library->n_reals > 1 ? library->reals[1] : 1 / sqrt((double)size[3]->min);
-
     int64_t splits = count_splits(ir, k);
     Dims whole = DIMS(size[0], size[2], size[1], ir_int(ir, 1), v->sizes.at[3]), parts = whole;
     parts.at[3] = ir_int(ir, splits);
@@ -125,18 +110,43 @@ static Node *attend(Ir *ir, const Node *step) {
     return ir_transpose(ir, ir_squeeze(ir, result, 1u << 3), 1, 2);
 }
 
+static Node *replace_library(Ir *ir, const Node *step) {
+    const Gcd__Library *library = step->with.library;
+    if (!plan_token_count(library->op) || library->backward || plan_library_draws(library) ||
+        attention_is_dictated(ir) || !suits(ir, step->operands) ||
+        !session_applies(ir->session, PASS_FEW_QUERIES, step->call))
+        return NULL;
+    const Expr *const *size = step->operands[0]->sizes.at;
+    Node *bias =
+        make_bias(ir, step, DIMS(size[0], size[1], size[2], step->operands[1]->sizes.at[2]));
+    return attend(ir, step->operands, bias,
+                  library->n_reals > 1 ? library->reals[1] : 1 / sqrt((double)size[3]->min));
+}
+
+static Node *replace_flash(Ir *ir, const Node *flash) {
+    Node *const *of = flash->operands, *bias;
+    if ((flash->with.position & ~FLASH_LISTED) != FLASH_FORWARD ||
+        of[FLASH_KEEP]->op != OP_CONSTANT || !suits(ir, of + FLASH_QUERY) ||
+        !(bias = flash_bias_of(ir, flash)) ||
+        !session_applies(ir->session, PASS_FEW_QUERIES, flash->call))
+        return NULL;
+    return attend(ir, of + FLASH_QUERY, bias, flash->with.constant.real);
+}
+
 static Node *replace_step(Ir *ir, Node *node, void *has_tokens) {
     const Node *step = node->op == OP_RESULT ? node->operands[0] : NULL;
-    if (!step || step->op != OP_LIBRARY ||
-        *table_slot(ir->arena, has_tokens, &step, sizeof(Node *)) || !suits(ir, step) ||
-        !session_applies(ir->session, PASS_FEW_QUERIES, node->call))
+    if (!step || *table_slot(ir->arena, has_tokens, &step, sizeof(Node *)))
         return node;
-    Node *result = attend(ir, step);
+    Node *result = step->op == OP_LIBRARY ? replace_library(ir, step)
+                   : step->op == OP_FLASH ? replace_flash(ir, step)
+                                          : NULL;
+    if (!result)
+        return node;
     bool lies_right = dims_same_layout(&node->sizes, &node->strides, &result->location.strides);
     return lies_right ? result : ir_copy(ir, result, node->strides, COPY_LAYOUT);
 }
 
-/* The library's backward needs tokens from the library's forward. */
+/* Only the first result can be had here. The others are for backward. */
 void few_queries(Ir *ir) {
     Table has_tokens = {0};
     EACH (node, ir->nodes)

@@ -5,6 +5,7 @@
 
 #include "common/plan/plan.h"
 #include "daemon/compiler/ir/known.h"
+#include "daemon/compiler/lower/rule.h"
 #include "daemon/compiler/passes/passes.h"
 
 /* A bias at or below this leaves a key no weight beside one without. */
@@ -41,6 +42,24 @@ bool attention_distinct_heads(Ir *ir, Node **key, Node **value) {
 static bool is_attention(const Node *step) {
     return step->op == OP_LIBRARY && plan_token_count(step->with.library->op) &&
            step->operands[0]->sizes.rank == 4;
+}
+
+bool attention_is_dictated(const Ir *ir) {
+    return ir->session->graph->library_attention && ir->session->options->hosted;
+}
+
+const Node *attention_step_of(const Node *node) {
+    const Node *result = formula_is_library_attention(node) ? node->operands[0] : NULL;
+    return result && result->op == OP_RESULT && is_attention(result->operands[0])
+               ? result->operands[0]
+               : NULL;
+}
+
+Node *attention_unpinned(Ir *ir, Node *x) {
+    if (x->op == OP_COPY && x->with.purpose == COPY_LAYOUT)
+        return x->operands[0];
+    Node *source = x->op == OP_VIEW ? attention_unpinned(ir, x->operands[0]) : NULL;
+    return source && source != x->operands[0] ? ir_review(ir, x, source) : x;
 }
 
 /* A causal kernel may scale its scores after it has hidden some. */
@@ -93,8 +112,7 @@ static Node *make_lean(Ir *ir, Node *node, void *context) {
     (void)context;
     if (is_attention(node) && node->count > 3)
         drop_mask(ir, node);
-    if (node->op == OP_DERIVED && node->operands[0]->op == OP_RESULT &&
-        is_attention(node->operands[0]->operands[0]))
+    if (attention_step_of(node))
         share_heads(ir, node);
     return node;
 }

@@ -7,6 +7,7 @@ void fold(Ir *ir);
 void cse(Ir *ir);
 void dead_code(Ir *ir);
 void lean_attention(Ir *ir);
+void flash_attention(Ir *ir);
 void pad_products(Ir *ir);
 /* Copies each operand of a matrix product that cuBLASLt could not read where it lies. */
 void place_operands(Ir *ir);
@@ -19,6 +20,12 @@ void split_reductions(Ir *ir);
 /* Must come after the last cse(), which could merge the buffers of two outputs. */
 void elide_copies(Ir *ir);
 
+/* Whether the user has chosen among the library's kernels. */
+bool attention_is_dictated(const Ir *ir);
+/* The library's attention, if the node states that step's derivative; else NULL. */
+const Node *attention_step_of(const Node *node);
+/* What ir_pin() was given. */
+Node *attention_unpinned(Ir *ir, Node *x);
 /* If both repeat each head as often, as models do for grouped queries, drops the copies. */
 bool attention_distinct_heads(Ir *ir, Node **key, Node **value);
 

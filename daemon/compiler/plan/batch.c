@@ -9,6 +9,8 @@
 enum { MAX_HELD_BYTES = 64 << 10 };
 
 static size_t most_parts(const Kernel *kernel) {
+    if (kernel->shared_bytes)
+        return 1;
     return MAX_TABLE_WORDS / (1 + kernel->buffers.count + kernel->integers.count);
 }
 

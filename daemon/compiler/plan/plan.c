@@ -52,7 +52,7 @@ static void add_buffer(Planner *n, const Node *node, int position) {
                        dims_span(n->ir->algebra, &node->sizes, &node->strides),
                        position,
                        position,
-                       .given = node->op == OP_RESULT,
+                       .given = node->op == OP_RESULT && node->operands[0]->op != OP_FLASH,
                        .call = node->call};
     PUSH(n->arena, n->buffers, buffer);
 }
@@ -150,6 +150,13 @@ static Gcd__Launch *make_launch(Planner *n, const Batch *batch) {
     launch->kernel = kernel_number(n, batch->kernels.at[0], (int)launch->capacity);
     launch->overlaps = batch->kernels.at[0]->overlaps;
     launch->threads = (uint32_t)batch->kernels.at[0]->threads;
+    launch->shared_bytes = (uint32_t)batch->kernels.at[0]->shared_bytes;
+    EACH (map, batch->kernels.at[0]->maps) {
+        Gcd__TensorMap *message = MESSAGE(n->arena, tensor_map);
+        message->tensor = view_of(n, map->node);
+        message->box_rows = (uint32_t)map->rows;
+        ADD(n->arena, launch, tensor_maps, message);
+    }
     EACH (kernel, batch->kernels)
         ADD(n->arena, launch, parts, make_part(n, kernel));
     return launch;

@@ -128,7 +128,7 @@ static bool define_operands(Emitter *e, const Attention *a) {
 static const Expr *emit(Emitter *e) {
     Attention a = describe(e->group);
     const Expr *row_blocks = schedule_count_blocks(a.rows, a.rows_per_block);
-    e->kernel->header = "attention.cuh";
+    e->kernel->headers[0] = "attention.cuh";
     e->kernel->resident = 1;
     e->in_lanes = true;
     line(e, "const index queries = %s, row_blocks = %s;", spell_index(e, a.queries),

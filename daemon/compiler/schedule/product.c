@@ -193,7 +193,7 @@ static void emit_product(Emitter *e, Body *body) {
 
 static const Expr *emit(Emitter *e) {
     const Group *group = e->group;
-    e->kernel->header = "product.cuh";
+    e->kernel->headers[0] = "product.cuh";
     e->kernel->resident = RESIDENT_THREADS / e->geometry.across;
     e->in_lanes = true;
     if (group->prologue)

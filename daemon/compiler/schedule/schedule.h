@@ -19,7 +19,8 @@ typedef struct {
 #define SCHEDULES(X)                                                                               \
     X(SCHEDULE_PRODUCT, "product")     /* a block takes 16 columns of a thin product */            \
     X(SCHEDULE_ATTENTION, "attention") /* a block takes the few queries that share their keys */   \
-    X(SCHEDULE_TILE, "tile")           /* a block takes a rectangle of the elements */             \
+    X(SCHEDULE_FLASH, "flash") /* a block takes rows of attention's scores, until none is left */  \
+    X(SCHEDULE_TILE, "tile")   /* a block takes a rectangle of the elements */                     \
     X(SCHEDULE_POINTWISE, "pointwise") /* a thread for each few elements */                        \
     X(SCHEDULE_SCAN, "scan")           /* a warp for each row */                                   \
     X(SCHEDULE_SORT, "sort")           /* a thread for each key of a row */                        \

@@ -75,19 +75,47 @@ static bool lend(Device *device, const LoadedKernel *kernels, size_t count, void
     return modules_lend(&((Gpu *)device)->modules, kernels, count, stream, error);
 }
 
+/* The driver counts dimensions from the innermost. A stride must be aligned even where it is never
+ * used. */
+static bool encode_map(const Driver *d, const TensorMap *map, CUtensorMap *encoded, Error *error) {
+    cuuint64_t sizes[4], bytes[4];
+    for (int i = 0; i < 4; i++) {
+        sizes[i] = (cuuint64_t)map->sizes[3 - i];
+        bytes[i] = sizes[i] == 1 ? ALIGNMENT : 2 * (cuuint64_t)map->strides[3 - i];
+    }
+    CUresult result = d->cuTensorMapEncodeTiled(
+        encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, (void *)map->data, sizes, bytes + 1,
+        (cuuint32_t[]){64, map->box_rows, 1, 1}, (cuuint32_t[]){1, 1, 1, 1},
+        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return driver_check(d, result, "describe a tensor to the copy engine", error);
+}
+
 static bool launch(Device *device, const KernelCall *call, void *stream, Error *error) {
     const Driver *d = driver_of(device);
-    void *parameters[MAX_PARAMETERS];
+    CUfunction function = call->kernel.function;
+    CUtensorMap maps[MAX_TENSOR_MAPS];
+    for (size_t i = 0; i < call->map_count; i++)
+        if (!encode_map(d, &call->maps[i], &maps[i], error))
+            return false;
+    if (call->shared_bytes &&
+        !driver_check(d,
+                      d->cuFuncSetAttribute(function,
+                                            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                            (int)call->shared_bytes),
+                      "give a kernel its shared memory", error))
+        return false;
+    Parameters room;
+    void **parameters = kernel_parameters(call, maps, sizeof *maps, &room);
     CUlaunchAttribute early = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};
     CUlaunchConfig shape = {
-        (unsigned)call->blocks, 1, 1, call->threads, 1, 1, 0, stream, &early, 1};
-    kernel_parameters(call, parameters);
+        (unsigned)call->blocks, 1, 1, call->threads, 1, 1, call->shared_bytes, stream, &early, 1};
     /* Before 12.3 a capture could not hold such a launch. */
     CUresult result = call->may_start_early && d->version >= 12030
-                          ? d->cuLaunchKernelEx(&shape, call->kernel.function, parameters, NULL)
-                          : d->cuLaunchKernel(call->kernel.function, shape.gridDimX, 1, 1,
-                                              call->threads, 1, 1, 0, stream, parameters, NULL);
+                          ? d->cuLaunchKernelEx(&shape, function, parameters, NULL)
+                          : d->cuLaunchKernel(function, shape.gridDimX, 1, 1, call->threads, 1, 1,
+                                              call->shared_bytes, stream, parameters, NULL);
     return driver_check(d, result, "launch a kernel", error);
 }
 

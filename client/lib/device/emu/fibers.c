@@ -29,8 +29,8 @@ typedef struct {
     Context context;
     char *stack;
     unsigned thread;
-    const Meeting *awaited; /* NULL while it has no thread */
-    unsigned round;
+    const unsigned *awaited; /* NULL while it has no thread */
+    unsigned seen;           /* it goes on once that is something else */
 } Fiber;
 
 typedef struct {
@@ -98,11 +98,16 @@ static void run_threads(void) {
     }
 }
 
+static void await_change(EmuBlock *block, const unsigned *word) {
+    Machine *m = (Machine *)block;
+    m->running->awaited = word;
+    m->running->seen = *word;
+    yield(m);
+}
+
 static void meet(Machine *m, Meeting *meeting, unsigned expected) {
-    m->running->awaited = meeting;
-    m->running->round = meeting->round;
     if (++meeting->arrived < expected) {
-        yield(m);
+        await_change(&m->block, &meeting->round);
     } else {
         meeting->arrived = 0;
         meeting->round++;
@@ -150,7 +155,7 @@ static bool run_block(Machine *m, Error *error) {
         bool moved = false;
         for (unsigned i = 0; i < m->fiber_count && i < m->threads; i++) {
             Fiber *fiber = m->fibers[i];
-            if (fiber->awaited ? fiber->awaited->round != fiber->round : m->started < m->threads) {
+            if (fiber->awaited ? *fiber->awaited != fiber->seen : m->started < m->threads) {
                 resume(m, fiber);
                 moved = true;
             }
@@ -184,7 +189,10 @@ bool fibers_launch(EmuEntry *entry, int64_t blocks, unsigned threads, void **par
     Machine *m = atomic_exchange(&spare, NULL);
     if (!m && !(m = calloc(1, sizeof *m)))
         return error_set(error, ERROR_MEMORY, "out of memory");
-    m->block = (EmuBlock){.parameters = parameters, .barrier = barrier, .shuffle = shuffle};
+    m->block = (EmuBlock){.parameters = parameters,
+                          .barrier = barrier,
+                          .shuffle = shuffle,
+                          .await_change = await_change};
     m->entry = entry;
     m->threads = threads;
     bool done = true;

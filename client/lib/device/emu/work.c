@@ -36,10 +36,11 @@ static void multiply(const Product *p, double *rows) {
 
 bool emu_work_do(const EmuWork *work, Error *error) {
     const KernelCall *call = &work->call;
-    void *parameters[MAX_PARAMETERS];
+    Parameters parameters;
     if (work->kind == EMU_KERNEL)
         return fibers_launch((EmuEntry *)call->kernel.function, call->blocks, call->threads,
-                             kernel_parameters(call, parameters), error);
+                             kernel_parameters(call, call->maps, sizeof(TensorMap), &parameters),
+                             error);
     if (work->kind == EMU_CALLBACK)
         return work->callback.run(work->callback.context, error);
     if (work->kind == EMU_PRODUCT)

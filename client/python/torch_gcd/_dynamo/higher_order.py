@@ -6,7 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from torch_gcd._private.dynamo import APPLY_FUNCTION, CHECKPOINT, NESTED_REGION, contexts_of
+from torch_gcd._graph.trees import leaves
+from torch_gcd._private.dynamo import (
+    APPLY_FUNCTION,
+    CHECKPOINT,
+    FLEX_ATTENTION,
+    NESTED_REGION,
+    contexts_of,
+)
 from torch_gcd._private.ops import HigherOrderOperator
 
 
@@ -15,6 +22,7 @@ class Recorder(Protocol):
 
     def run(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any: ...
     def recomputing(self, contexts: Callable[[], Any] | None) -> AbstractContextManager[None]: ...
+    def attend(self, bodies: list[torch.fx.GraphModule], args: Sequence[Any]) -> Any: ...
     def apply_function(
         self, bodies: list[torch.fx.GraphModule], args: Sequence[Any], constant: Container[int]
     ) -> Any: ...
@@ -49,20 +57,32 @@ def _record_function(recorder: Recorder, bodies: Bodies, args: Any, kwargs: Any)
     return recorder.apply_function(bodies, args, kwargs["non_differentiable_idx"])
 
 
+def _has_flat_bodies(node: torch.fx.Node) -> bool:
+    return not any(bodies_of(inner) for body in bodies_of(node) for inner in body.graph.nodes)
+
+
+def _record_flex(recorder: Recorder, bodies: Bodies, args: Any, kwargs: Any) -> Any:
+    return recorder.attend(bodies, args)
+
+
 HANDLERS: dict[Any, Handler] = {
     APPLY_FUNCTION: Handler(_is_plain_function, _record_function),
     CHECKPOINT: Handler(lambda node: True, _record_checkpoint),
+    FLEX_ATTENTION: Handler(_has_flat_bodies, _record_flex),
     NESTED_REGION: Handler(lambda node: True, _record_region),
 }
 
 
+def body_named_by(argument: Any) -> torch.fx.GraphModule | None:
+    if not isinstance(argument, torch.fx.Node) or argument.op != "get_attr":
+        return None
+    found = getattr(argument.graph.owning_module, str(argument.target), None)
+    return found if isinstance(found, torch.fx.GraphModule) else None
+
+
 def bodies_of(node: torch.fx.Node) -> list[torch.fx.GraphModule]:
-    """They are a call's first arguments."""
-    if not isinstance(node.target, HigherOrderOperator):
-        return []
-    names = (x.target for x in node.args if isinstance(x, torch.fx.Node) and x.op == "get_attr")
-    found = (getattr(node.graph.owning_module, str(name), None) for name in names)
-    return [body for body in found if isinstance(body, torch.fx.GraphModule)]
+    arguments = leaves(node.args) if isinstance(node.target, HigherOrderOperator) else ()
+    return [body for body in map(body_named_by, arguments) if body is not None]
 
 
 def handler_of(node: Any) -> Handler | None:

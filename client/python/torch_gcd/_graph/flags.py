@@ -10,6 +10,12 @@ from torch_gcd._graph.trees import leaves
 from torch_gcd._private.dynamo import guard_fp16_accumulation, memory_budget
 from torch_gcd._private.modes import outside_tracing
 
+_ATTENTION_KERNELS = (
+    torch.backends.cuda.cudnn_sdp_enabled,
+    torch.backends.cuda.flash_sdp_enabled,
+    torch.backends.cuda.mem_efficient_sdp_enabled,
+)
+
 
 def _of_products() -> list[str]:
     matmul = torch.backends.cuda.matmul
@@ -29,6 +35,8 @@ def _of_products() -> list[str]:
 
 def math_flags(device: torch.device) -> list[str]:
     lines = _of_products() if device.type == "cuda" else []
+    if not all(is_allowed() for is_allowed in _ATTENTION_KERNELS):
+        lines.append("require library_attention")
     if torch.are_deterministic_algorithms_enabled():
         lines.append("require determinism")
     return [*lines, f"default {DTYPES[torch.get_default_dtype()]}"]

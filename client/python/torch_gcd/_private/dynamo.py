@@ -10,9 +10,11 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import tls
+from torch._functorch import predispatch
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.flex_attention import flex_attention
 from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
@@ -28,6 +30,15 @@ ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
 HARMLESS_CALLS = (torch._C._log_api_usage_once, torch._check, torch._assert)
 
+# What a call of vmap becomes, with the change that each makes to the depth.
+VMAP_CALLS = {
+    predispatch.lazy_load_decompositions: 0,
+    predispatch._vmap_increment_nesting: 1,
+    predispatch._add_batch_dim: 0,
+    predispatch._remove_batch_dim: 0,
+    predispatch._vmap_decrement_nesting: -1,
+}
+
 # Dynamo's own functions around an autograd.Function that it does not look into.
 HIDING_FUNCTIONS = (
     "trampoline_autograd_apply",
@@ -36,6 +47,7 @@ HIDING_FUNCTIONS = (
     "to_local_fn_with_prim_types",
 )
 
+FLEX_ATTENTION = flex_attention
 CHECKPOINT = tag_activation_checkpoint
 APPLY_FUNCTION = autograd_function_apply
 NESTED_REGION = invoke_subgraph

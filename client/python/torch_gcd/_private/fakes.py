@@ -158,12 +158,13 @@ class Rehearsal:
             self.values[node] = self._interpreter.run_node(node)
 
     def snapshot(self, node: torch.fx.Node) -> Any:
-        """Later nodes change neither its shape nor whether it requires a gradient."""
+        """Later nodes change neither its shape nor whether it requires a gradient, and a write to
+        it leaves the rehearsal's views as fresh as they were."""
         value = self.values[node]
         if not isinstance(value, torch.Tensor) or symbol_held_by(value):
             return value
         with torch.enable_grad(), enable_python_dispatcher():
-            twin = value.detach().requires_grad_(value.requires_grad)
+            twin = value.data.requires_grad_(value.requires_grad)
             return twin.view_as(twin) if value.grad_fn else twin
 
 

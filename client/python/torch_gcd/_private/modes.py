@@ -62,6 +62,7 @@ def outside_saved_tensor_hooks() -> AbstractContextManager[Any]:
 def recording(fake_mode: FakeTensorMode) -> Iterator[None]:
     """Composites reach a dispatch mode whole, with autocast's casts spelled out."""
     grad, shapes = torch.is_grad_enabled(), fake_mode.shape_env
+    transforms = torch._C._functorch.get_dynamic_layer_stack_depth()
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
@@ -74,7 +75,12 @@ def recording(fake_mode: FakeTensorMode) -> Iterator[None]:
         try:
             yield
         finally:
+            torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
             torch.clear_autocast_cache()
+
+
+def is_inside_vmap() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 @contextmanager

@@ -20,8 +20,10 @@ from torch_gcd._private.dynamo import (
     APPLY_FUNCTION,
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
+    FLEX_ATTENTION,
     HARMLESS_CALLS,
     SET_GRAD_ENABLED,
+    VMAP_CALLS,
 )
 from torch_gcd._private.ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch_gcd._private.subclasses import is_wrapper, paths_in
@@ -91,9 +93,26 @@ def is_pure(node: torch.fx.Node) -> bool:
     )
 
 
+def _find_vmaps(module: torch.fx.GraphModule) -> set[torch.fx.Node]:
+    """Their own calls. flex_attention's block masks are made under vmap, of pure calls alone."""
+    nodes, depth = module.graph.nodes, 0
+    for node in nodes:
+        depth += VMAP_CALLS.get(node.target, 0)
+        if depth and not (node.target in VMAP_CALLS or (is_pure(node) and not is_cut(node))):
+            return set()
+    return {node for node in nodes if node.target in VMAP_CALLS} if not depth else set()
+
+
+def _attends(module: torch.fx.GraphModule) -> bool:
+    nodes = module.graph.nodes
+    return any(n.target is FLEX_ATTENTION or any(map(_attends, bodies_of(n))) for n in nodes)
+
+
 def _check_nodes(module: torch.fx.GraphModule, grad: bool, exempt: Container[Any] = ()) -> bool:
-    autocast_depth = 0
+    autocast_depth, vmaps = 0, _find_vmaps(module) if _attends(module) else ()
     for node in module.graph.nodes:
+        if node in vmaps:
+            continue
         if node.op in ("placeholder", "output") or node in exempt or node.target is LAUNCH_KERNEL:
             continue
         if node.target is SET_GRAD_ENABLED:

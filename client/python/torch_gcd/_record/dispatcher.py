@@ -194,6 +194,10 @@ class Dispatcher(TorchDispatchMode):
         if has_other_gradient(func) and any(map(self.needs_gradient, leaves((args, kwargs)))):
             with self:
                 return restate_clamp(func, args, kwargs)
+        if func is aten._to_copy.default and not isinstance(args[0], torch.Tensor):
+            result = func(*args, **kwargs)  # of a number, which vmap gives its operand's dtype
+            self.numbers[id(result)] = result, args[0]
+            return result
         if way is Way.COMPILE and self.scalars.can_move(func, args, kwargs):
             return self.move_scalars(func, args, kwargs)
         if func is aten.lift_fresh.default and _is_number(args[0]):

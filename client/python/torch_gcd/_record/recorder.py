@@ -9,20 +9,26 @@ import torch
 
 from torch_gcd import _daemon, _stats
 from torch_gcd._dynamo.hidden import is_hidden
-from torch_gcd._dynamo.higher_order import bodies_of, handler_of
+from torch_gcd._dynamo.higher_order import bodies_of, body_named_by, handler_of
 from torch_gcd._dynamo.nodes import attributes, example, outputs_of
 from torch_gcd._errors import GcdError, NotDirect
 from torch_gcd._graph.collectives import arrange_collectives
 from torch_gcd._graph.graph import Graph, Tracking
 from torch_gcd._graph.rules import Rules
 from torch_gcd._graph.trees import leaves
-from torch_gcd._private.dynamo import RestartAnalysis
+from torch_gcd._private.dynamo import VMAP_CALLS, RestartAnalysis
 from torch_gcd._private.fakes import fake_inputs
-from torch_gcd._private.modes import is_any_autocast_enabled, outside_saved_tensor_hooks, recording
+from torch_gcd._private.modes import (
+    is_any_autocast_enabled,
+    is_inside_vmap,
+    outside_saved_tensor_hooks,
+    recording,
+)
 from torch_gcd._record.admission import admit
 from torch_gcd._record.checks import refuse_none_for_a_function, refuse_other_types
 from torch_gcd._record.conventions import clamps_are_strict
 from torch_gcd._record.dispatcher import Dispatcher
+from torch_gcd._record.flex import record_flex
 from torch_gcd._record.functions import apply_function
 from torch_gcd._record.memo import Memo
 from torch_gcd._record.policies import Policy
@@ -110,14 +116,17 @@ class _Recorder:
             self.dispatcher.node = node
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), results.get)
             if handler := handler_of(node):
-                bodies = bodies_of(node)
-                results[node] = handler.record(self, bodies, args[len(bodies) :], kwargs)
+                others = [
+                    x for x, n in zip(args, node.args, strict=True) if body_named_by(n) is None
+                ]
+                results[node] = handler.record(self, bodies_of(node), others, kwargs)
             elif is_hidden(node):
                 results[node] = self.dispatcher.formulas.apply_hidden(
                     _function_of(node), args, kwargs
                 )
             elif node.op in ("call_method", "call_function"):
                 is_unique = any(self.may_be_cast_once(x, results[x]) for x in node.all_input_nodes)
+                is_unique = is_unique or node.target in VMAP_CALLS or is_inside_vmap()
                 memo = None if is_unique or self.dispatcher.policy else self.memo
                 results[node] = self.call(node, args, kwargs, memo)
         self.results.update(results if is_as_traced else {})
@@ -131,6 +140,9 @@ class _Recorder:
         d.region, d.policy = d.region or self.regions, Policy(contexts) if contexts else None
         yield
         d.region, d.policy = outer
+
+    def attend(self, bodies: list[torch.fx.GraphModule], args: Sequence[Any]) -> Any:
+        return record_flex(bodies, args)
 
     def apply_function(
         self, bodies: list[torch.fx.GraphModule], args: Sequence[Any], constant: Container[int]

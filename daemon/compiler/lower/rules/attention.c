@@ -1,10 +1,11 @@
 /* Attention. A graph that names one of PyTorch's fused kernels gets that kernel from the host. The
- * general op becomes two products and a softmax, as do the others without a host or with a mask
- * that needs a gradient. */
+ * general op, and the others without a host, become a FLASH or else two products and a softmax. */
 #include <math.h>
 
 #include "common/plan/plan.h"
+#include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/lower/rule.h"
+#include "daemon/compiler/passes/passes.h"
 
 enum { GENERAL = GCD__LIBRARY__OP__ATTENTION_CPU + 1, ABSENT = 99 };
 
@@ -54,6 +55,10 @@ static Node *attention_gradient(Pullback *d, int operand) {
                      gradient_strides(forward->op, x));
 }
 
+bool formula_is_library_attention(const Node *node) {
+    return node->with.derivative == attention_gradient;
+}
+
 static Node *library_attention(CallSite *s, Signature at, Layout result) {
     Ir *ir = s->ir;
     Gcd__Library *library = MESSAGE(ir->arena, library);
@@ -71,8 +76,7 @@ static Node *library_attention(CallSite *s, Signature at, Layout result) {
     return ir_derived(ir, (Attributes){.derivative = attention_gradient}, 4, operands);
 }
 
-/* Repeats each head of a key or value for the query heads that share it. */
-static Node *share_heads(CallSite *s, Node *x, const Node *query) {
+Node *formula_share_heads(const CallSite *s, Node *x, const Node *query) {
     int dim = x->sizes.rank - 3;
     if (dim < 0 || x->sizes.rank != query->sizes.rank || expr_is(query->sizes.at[dim], 1))
         return x;
@@ -85,8 +89,8 @@ static Node *share_heads(CallSite *s, Node *x, const Node *query) {
 static Node *spelled_out_attention(CallSite *s, Signature at) {
     Ir *ir = s->ir;
     Node *query = arg_float(s, 0), *mask = arg_optional(s, at.mask);
-    Node *key = share_heads(s, arg_float(s, 1), query);
-    Node *value = share_heads(s, arg_float(s, 2), query);
+    Node *key = formula_share_heads(s, arg_float(s, 1), query);
+    Node *value = formula_share_heads(s, arg_float(s, 2), query);
     if (query->sizes.rank < 2 || key->sizes.rank < 2 || value->sizes.rank < 2)
         INVALID(s, "query, key and value need at least two dimensions");
     Node *scale = arg_is_none(s, at.scale)
@@ -109,6 +113,28 @@ static Node *spelled_out_attention(CallSite *s, Signature at) {
     return cast(s, formula_product(s, weights, value, NULL), arg_tensor(s, 0)->dtype);
 }
 
+/* NULL where cuBLASLt is faster, or the kernels cannot do it. */
+static Node *own_attention(CallSite *s, Signature at) {
+    Ir *ir = s->ir;
+    Flash flash = {arg_tensor(s, 0), arg_tensor(s, 1), arg_tensor(s, 2)};
+    Node *mask = arg_optional(s, at.mask);
+    double dropout = arg_real(s, at.dropout, 0);
+    if (flash.query->dtype == F32 || (dropout && !(dropout > 0 && dropout < 1 && s->seed)) ||
+        arg_is_symbolic(s, at.scale) || !flash_suits(ir, &flash) ||
+        !session_applies(ir->session, PASS_FLASH, ir->call))
+        return NULL;
+    if (mask && mask->dtype == BOOL) {
+        Node *zero = ir_constant(ir, F32, mask->sizes, (Number){0});
+        mask = where(s, mask, zero, like(s, zero, -INFINITY));
+    }
+    attention_distinct_heads(ir, &flash.key, &flash.value);
+    flash.scale = arg_real(s, at.scale, 1 / sqrt((double)flash.query->sizes.at[3]->min));
+    flash_mask_plainly(ir, &flash, mask, arg_bool(s, at.causal, false));
+    if (dropout)
+        flash_add_dropout(ir, &flash, s->seed, dropout);
+    return flash_attend(ir, flash, ir_order(flash.query)).output;
+}
+
 static Node *attention(CallSite *s) {
     Signature at = signatures[s->rule->variant];
     bool learns_mask =
@@ -120,7 +146,8 @@ static Node *attention(CallSite *s) {
     /* This kernel alone aligns a causal mask with the last key, not the first. */
     if (s->rule->variant == GCD__LIBRARY__OP__ATTENTION_FLASH && arg_bool(s, at.causal, false))
         UNSUPPORTED(s, "causal flash attention needs PyTorch");
-    return spelled_out_attention(s, at);
+    Node *own = learns_mask ? NULL : own_attention(s, at);
+    return own ? own : spelled_out_attention(s, at);
 }
 
 enum { ATTENDS = IS_LIBRARY | DROPS | HAS_TOKENS };

@@ -28,8 +28,16 @@ Node *formula_softmax(const CallSite *s, Node *x, int dim, bool safe, DType dtyp
     Node *y = mul(s, exp, kop(s, OP_DIV, 1, ir_reduce(s->ir, OP_ADD, exp, 1u << dim)));
     if (safe)
         y = where(s, opk(s, OP_EQ, top, -INFINITY), like(s, x, 0), y);
-    Attributes with = {.derivative = softmax_gradient, .axes = 1u << dim};
+    Attributes with = {.derivative = softmax_gradient, .position = safe, .axes = 1u << dim};
     return ir_derived(s->ir, with, 2, (Node *[]){cast(s, y, dtype), x});
+}
+
+bool formula_is_softmax(const Node *node, int dim) {
+    return node->with.derivative == softmax_gradient && node->with.axes == 1u << dim;
+}
+
+bool formula_is_safe_softmax(const Node *node) {
+    return node->with.position;
 }
 
 static Node *log_softmax(CallSite *s, Node *x, int dim, DType dtype) {
