@@ -17,7 +17,8 @@
     X(size_classes, "Plan.few_extents", "Options.bounds")                                          \
     X(saving_policies, "Call.kept Graph.thrift", "")                                               \
     X(float8, "", "Graph.saturating_e4m3")                                                         \
-    X(tiles, "Graph.library_attention", "Launch.shared_bytes Launch.tensor_maps")
+    X(tiles, "Graph.library_attention", "Launch.shared_bytes Launch.tensor_maps")                  \
+    X(convolutions, "Graph.cudnn", "Step.convolution")
 
 #define X(name, optional, essential) ABILITY_##name,
 typedef enum { ABILITIES(X) ABILITY_COUNT } Ability;

@@ -61,6 +61,12 @@ static void print_step(Text *text, const Artifact *artifact, const Plan *plan, c
                    &matmul->out, 1);
         break;
     }
+    case STEP_CONVOLUTION: {
+        const Gcd__Convolution *call = step->convolution;
+        text_put(text, call->transposed ? "convolve  transposed" : "convolve  ");
+        print_call(text, plan, (View *[]){call->input, call->weight}, 2, &call->out, 1);
+        break;
+    }
     case STEP_LIBRARY: {
         const Gcd__Library *call = step->library;
         text_add(text, "library   %s%s", plan_library_name(call->op),

@@ -28,6 +28,10 @@ static void visit_matmul(Visitor v, const Gcd__Matmul *m) {
     visit_views(v, (View *[]){m->a, m->b, m->out, m->bias}, m->bias ? 4 : 3, ACCESS_USE);
 }
 
+static void visit_convolution(Visitor v, const Gcd__Convolution *c) {
+    visit_views(v, (View *[]){c->input, c->weight, c->out}, 3, ACCESS_USE);
+}
+
 void step_visit_buffers(const Step *step, void (*visit)(void *context, BufferAccess access),
                         void *context) {
     Visitor v = {visit, context};
@@ -36,6 +40,7 @@ void step_visit_buffers(const Step *step, void (*visit)(void *context, BufferAcc
     case STEP_FREE: visit(context, (BufferAccess){step->free, ACCESS_FREE}); break;
     case STEP_LAUNCH: visit_launch(v, step->launch); break;
     case STEP_MATMUL: visit_matmul(v, step->matmul); break;
+    case STEP_CONVOLUTION: visit_convolution(v, step->convolution); break;
     case STEP_LIBRARY:
         visit_views(v, step->library->operands, step->library->n_operands, ACCESS_USE);
         visit_views(v, step->library->results, step->library->n_results, ACCESS_RESULT);

@@ -94,6 +94,16 @@ static void check_matmul(const Checker *c, const Gcd__Matmul *matmul) {
             "only a product of f16 can accumulate in f16");
 }
 
+static void check_convolution(const Checker *c, const Gcd__Convolution *v) {
+    View *const views[] = {v->input, v->weight, v->out};
+    size_t rank = v->n_stride;
+    bool fits =
+        rank >= 2 && rank <= 3 && v->n_padding == rank && v->n_dilation == rank && v->groups;
+    for (size_t i = 0; i < COUNT_OF(views); i++)
+        fits = fits && views[i] && views[i]->type && views[i]->type->n_sizes == 2 + rank;
+    REQUIRE(c, fits, "a convolution has the wrong arguments");
+}
+
 static bool has_right_arguments(const Gcd__Library *call) {
     if (call->op == GCD__LIBRARY__OP__CONVOLUTION)
         return call->n_operands == 2u + call->backward && call->operands[0]->type &&
@@ -119,6 +129,7 @@ static void check_arguments(const Checker *c, const Step *step) {
     case STEP_FREE: return;
     case STEP_LAUNCH: check_launch(c, step->launch); return;
     case STEP_MATMUL: check_matmul(c, step->matmul); return;
+    case STEP_CONVOLUTION: check_convolution(c, step->convolution); return;
     case STEP_LIBRARY: check_library(c, step->library); return;
     case STEP_OPAQUE: check_sizes(c, step->opaque->scalars, step->opaque->n_scalars); return;
     }

@@ -55,6 +55,7 @@ static const char *name_of(const Fusion *f, const Group *group) {
     Arena *arena = f->ir->arena;
     switch (node->op) {
     case OP_MATMUL: return "cuBLASLt";
+    case OP_CONVOLVE: return "cuDNN";
     case OP_OPAQUE: return arena_format(arena, "PyTorch's %s", node->with.opaque->op);
     case OP_LIBRARY:
         return arena_format(arena, "%s%s", plan_library_name(node->with.library->op),

@@ -1,5 +1,6 @@
 """What libgcd asks of the driver and of cuBLASLt, for which fakes stand in without a GPU."""
 
+import ctypes.util
 import os
 import subprocess
 import sys
@@ -111,6 +112,16 @@ def test_an_earlier_daemon_is_spared_a_permission_and_refused_a_requirement(host
 def test_a_full_gpu_is_reported_in_pytorchs_words(machine):
     said = machine.run("gcd-run", "-", text=PRODUCTS, env={"FAKE_FULL": 1}, status=1)
     assert "CUDA out of memory. cuBLASLt cannot start" in said
+
+
+def test_a_machine_without_cudnn_is_told_so(machine):
+    text = """allow cudnn
+        %x = input f32[1, 2, 4, 4]
+        %y = aten.convolution(%x, %x) : f32[1, 1, 1, 1]
+        output %y"""
+    if ctypes.util.find_library("cudnn"):
+        pytest.skip("the system has cuDNN")
+    assert "convolutions need cuDNN 9" in machine.run("gcd-run", "-", text=text, status=1)
 
 
 @pytest.mark.parametrize("capability", [88, 110, 130])

@@ -123,7 +123,11 @@ def test_not_a_graph(shared, text, complaint):
     assert complaint in shared.emulate(text, status=1)
 
 
-@pytest.mark.parametrize("role", ["", " requires_grad"], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    "role",
+    [pytest.param("", marks=pytest.mark.full), " requires_grad"],
+    ids=["inference", "training"],
+)
 def test_any_call_gets_a_plan_or_a_plain_refusal(shared, role):
     """Calls every rule with arguments drawn at random, nearly all of them wrong."""
     rng, pid = random.Random(0), shared.stats()["pid"]

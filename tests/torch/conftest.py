@@ -114,7 +114,7 @@ def graphs(monkeypatch, sanitized, request):
     """The text and summary of each graph that the test compiles.
 
     Afterwards each is also compiled by NVRTC, and run on the same inputs under the sanitizers: for
-    a fixed sixth of the tests, and for all under --full.
+    a fixed sixth of the tests unless they are marked, and for all under --full.
     """
     seen = []
     ask = _daemon.request
@@ -124,9 +124,9 @@ def graphs(monkeypatch, sanitized, request):
         seen.append((source, program.summary))
         return program
 
-    is_chosen = (
-        request.config.getoption("--full") or zlib.crc32(request.node.name.encode()) % 6 == 0
-    )
+    mark = request.node.get_closest_marker("sanitized")
+    is_chosen = mark.args[0] if mark else zlib.crc32(request.node.name.encode()) % 6 == 0
+    is_chosen = is_chosen or request.config.getoption("--full")
     inputs = sanitizing.record_inputs(monkeypatch) if is_chosen and sanitized else {}
     monkeypatch.setattr(_daemon, "request", note)
     monkeypatch.setattr(_errors, "_warned", set())

@@ -91,6 +91,7 @@ def test_a_large_workspace_goes_with_the_function_that_needed_it(workspaces):
     assert counts["cudagraph_records"] > 0
 
 
+@pytest.mark.sanitized(False)
 def test_backward_is_divided_so_that_gradients_take_the_memory_of_saved_tensors():
     def function(weights):
         return sum((w[:, :1] @ w[:1]).mul(w).sin().sum() for w in weights)

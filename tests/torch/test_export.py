@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import torch_gcd
 import transformers
 from support import oracle, programs, suite
-from support.checks import DEVICE, rand
+from support.checks import DEVICE, rand, sweep
 from support.exported import TARGET, Failure, Model, check_export, module, read_manifest
 from torch import nn
 from torch.export import Dim
@@ -155,6 +155,43 @@ def test_only_an_unaligned_input_needs_a_daemon(tmp_path):
         assert torch.equal(model(x, shift=4)[0], x.relu())
 
 
+CONVOLUTIONS = {
+    "grouped": lambda: (nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 2), (1, 2), 2), rand(2, 4, 7, 8)),
+    "depthwise": lambda: (nn.Conv2d(8, 8, 3, groups=8), rand(1, 8, 5, 5)),
+    "of_one_channel": lambda: (nn.Conv2d(1, 8, 1), rand(3, 1, 5, 1)),
+    "1d": lambda: (nn.Conv1d(3, 5, 4, 3, 1), rand(2, 3, 20)),
+    "3d": lambda: (nn.Conv3d(2, 4, 2, padding=1), rand(2, 2, 3, 4, 5)),
+    "transposed": lambda: (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, 2), rand(2, 4, 5, 6)),
+    "transposed_1d": lambda: (nn.ConvTranspose1d(3, 2, 3, 2, dilation=2), rand(1, 3, 9)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    list(
+        sweep(
+            itertools.product(CONVOLUTIONS, [torch.float32, torch.bfloat16]),
+            6,
+            lambda name, _: "transposed" in name,
+        )
+    ),
+)
+def test_a_convolution_calls_cudnn(name, dtype, tmp_path, daemon):
+    layer, x = CONVOLUTIONS[name]()
+    if dtype == torch.bfloat16 and x.dim() == 4:
+        layer.to(memory_format=torch.channels_last)
+    check_export(layer.to(DEVICE, dtype), [(x.to(dtype),)], tmp_path)
+    (graph,) = tmp_path.glob("*.gcd")
+    assert "\nconvolve " in daemon.run("gcd-run", "--dump", "--target=emu", graph)
+
+
+def test_without_cudnn_a_convolution_is_a_product(tmp_path):
+    layer, x = CONVOLUTIONS["grouped"]()
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+        check_export(layer.to(DEVICE), [(x,)], tmp_path)
+    assert "cudnn" not in next(tmp_path.glob("*.gcd")).read_text()
+
+
 def workloads(*names):
     for name in names:
         yield name, torch.float32
@@ -244,7 +281,6 @@ def refusal(tmp_path, model, *args, **how):
 
 NEEDS_PYTORCH = {
     "aten.linalg_qr": lambda x: torch.linalg.qr(x)[0],
-    "aten.convolution": lambda x: F.conv_transpose1d(x[None], x[:, None]),
     "aten.nonzero": lambda x: x.nonzero(),
     "aten.item": lambda x: x * x.max().item(),
     "aten.dropout": lambda x: F.dropout(F.dropout(x, training=False)),

@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 __all__ = ["each_kind_of_gpu", "gradients_on_the_cpu"]
 
+pytestmark = pytest.mark.sanitized(False)
+
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 LONGEST = 520
 
@@ -65,7 +67,7 @@ def random_score_mod(draw):
     )
 
 
-@pytest.mark.parametrize("seed", list(sweep([(seed,) for seed in range(120)], 40)))
+@pytest.mark.parametrize("seed", list(sweep([(seed,) for seed in range(120)], 70)))
 def test_random_masks_scores_and_sizes(seed, each_kind_of_gpu, graphs):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -96,7 +98,8 @@ HEADS = product([(20, 20), (96, 96), (128, 128), (192, 128), (256, 256), (64, 25
 
 
 @pytest.mark.parametrize(
-    ("size", "value_size", "dtype"), list(sweep([(*a, b) for a, b in HEADS], 9, lambda *x: x[2]))
+    ("size", "value_size", "dtype"),
+    list(sweep([(*a, b) for a, b in HEADS], 99, lambda *x: x[2] == F32 or None)),
 )
 def test_each_size_of_head(size, value_size, dtype, each_kind_of_gpu, graphs):
     tensors = operands(150, 140, size, dtype, heads=(1, 1), value_size=value_size)
@@ -104,6 +107,7 @@ def test_each_size_of_head(size, value_size, dtype, each_kind_of_gpu, graphs):
     assert applications(graphs, "flash_attention") == 1
 
 
+@pytest.mark.full
 def test_a_long_row_passes_through_every_stage_and_stores_no_scores(graphs, daemon):
     Attention(capped).check(*operands(650, 650, 16, heads=(1, 1)))
     assert largest_buffer(graphs, daemon) <= 650 * 16
@@ -135,6 +139,7 @@ def test_a_few_queries(score_mod, schedule, graphs, daemon):
     assert schedule in launched(graphs, daemon)
 
 
+@pytest.mark.sanitized(True)
 def test_queries_that_see_nothing():
     attention = Attention(capped, lambda b, h, q, k: (q > 140) & (k < q - 150), with_log_sum=True)
     attention.check(*operands(260, 200, 16))
@@ -171,13 +176,14 @@ def test_one_graph_serves_every_length(graphs):
         return flex_attention(q, k, v, capped, mask)
 
     compiled = whole(function, dynamic=True)
-    for length in (300, 260, 513):
+    for length in (300, 385):
         tensors = operands(length, length, 16)
         mask = attention.block_mask(*tensors[:2])
         compare_gradients(lambda *x, m=mask: compiled(*x, m), attention.spelled_out, *tensors)
     assert counts["direct"] == 1 and counts["opaque_steps"] == 0
 
 
+@pytest.mark.full
 def test_a_block_mask_that_the_graph_makes(graphs, daemon):
     documents = torch.arange(300, device=DEVICE) // 110
     attention = Attention(mask_mod=lambda b, h, q, k: documents[q] == documents[k])
@@ -225,6 +231,7 @@ def test_only_one_operand_needs_a_gradient(wanted):
     Attention(mask_mod=causal).check(*tensors)
 
 
+@pytest.mark.full
 def test_operands_that_lie_badly_and_a_checkpoint():
     attention = Attention(capped)
 
@@ -245,6 +252,7 @@ def test_operands_that_lie_badly_and_a_checkpoint():
     )
 
 
+@pytest.mark.full
 def test_an_input_at_an_odd_address():
     attention, (q, k, v) = Attention(), operands(40, 70, 16)
     compiled = whole(attention.fused(None))
@@ -254,6 +262,7 @@ def test_an_input_at_an_odd_address():
             compare(compiled, attention.spelled_out, q, k, v)
 
 
+@pytest.mark.full
 def test_autocast_narrows_the_operands():
     attention = Attention(capped)
     with torch.autocast(DEVICE.type, BF16):

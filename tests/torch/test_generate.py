@@ -22,6 +22,7 @@ needs_hub = pytest.mark.skipif(
         pytest.param("distilbert/distilgpt2", marks=needs_hub),
     ],
 )
+@pytest.mark.sanitized(False)
 def test_greedy_tokens_are_eagers(model, monkeypatch, capsys):
     example, counts = programs.ROOT / "client/examples/generate.py", Counting()
     monkeypatch.setattr(sys, "argv", [example.name, f"--model={model}", f"--tokens={TOKENS}"])

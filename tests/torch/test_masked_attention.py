@@ -12,6 +12,8 @@ from support.gradients import check_gradients, compare_gradients, whole
 from support.plans import applications, largest_buffer, launched, shown
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+pytestmark = pytest.mark.sanitized(False)
+
 BF16, LENGTH = torch.bfloat16, 260
 PLACES = torch.arange(LENGTH, device=DEVICE)
 QUERY, KEY = PLACES[:, None], PLACES

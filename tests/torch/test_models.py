@@ -59,6 +59,7 @@ def train(name, mixed=False, **how):
 
 
 @pytest.mark.parametrize("name", list(sweep([(name,) for name in suite.TRAINING], 2)))
+@pytest.mark.sanitized(False)
 def test_small_trainer_under_autocast(name):
     train(name, mixed=True)
 

@@ -48,7 +48,23 @@ typedef struct {
     bool tf32, reduced_precision_sums, f16_accumulation, no_split_k;
 } Product;
 
-/* Memory that a product needs only while it runs. `take` is called at most once. */
+enum { CONVOLUTION_RANK = 5 }; /* at most */
+
+typedef struct {
+    void *data;
+    int sizes[CONVOLUTION_RANK], strides[CONVOLUTION_RANK];
+} Image;
+
+/* See Convolution in artifact.proto. */
+typedef struct {
+    DType dtype;
+    int rank, groups; /* the rank is the tensors' */
+    Image input, weight, out;
+    int stride[3], padding[3], dilation[3];
+    bool transposed, channels_last, tf32;
+} Convolution;
+
+/* Memory that a step needs only while it runs. `take` is called at most once. */
 typedef struct Scratch {
     void *(*take)(struct Scratch *self, size_t bytes, Error *error);
 } Scratch;
@@ -74,6 +90,8 @@ typedef struct {
                  Error *error);
     bool (*launch)(Device *device, const KernelCall *call, void *stream, Error *error);
     bool (*multiply)(Device *device, const Product *product, Scratch *scratch, void *stream,
+                     Error *error);
+    bool (*convolve)(Device *device, const Convolution *convolution, Scratch *scratch, void *stream,
                      Error *error);
     /* In the stream's order. */
     void *(*allocate)(Device *device, size_t bytes, void *stream, Error *error);

@@ -129,6 +129,34 @@ static void run_matmul(Executor *e, const Gcd__Matmul *matmul) {
     executor_release(e, &e->scratch_memory);
 }
 
+static Image image_of(const Executor *e, const View *view) {
+    Tensor tensor;
+    executor_resolve(e, view, &tensor);
+    if (tensor_span(&tensor) > INT32_MAX)
+        arena_fail(e->arena, ERROR_UNSUPPORTED, "cuDNN takes no tensor of 2^31 elements or more");
+    Image image = {tensor_data(&tensor)};
+    for (int d = 0; d < tensor.rank; d++) {
+        image.sizes[d] = (int)tensor.sizes[d];
+        image.strides[d] = (int)tensor.strides[d];
+    }
+    return image;
+}
+
+static void run_convolution(Executor *e, const Gcd__Convolution *step) {
+    Convolution c = {
+        (DType)step->out->type->dtype,  2 + (int)step->n_stride,   (int)step->groups,
+        image_of(e, step->input),       image_of(e, step->weight), image_of(e, step->out),
+        .transposed = step->transposed, step->channels_last,       step->tf32};
+    for (size_t d = 0; d < step->n_stride; d++) {
+        c.stride[d] = (int)step->stride[d];
+        c.padding[d] = (int)step->padding[d];
+        c.dilation[d] = (int)step->dilation[d];
+    }
+    executor_require(
+        e, e->device->methods->convolve(e->device, &c, &e->scratch, e->stream, &e->cause));
+    executor_release(e, &e->scratch_memory);
+}
+
 static HostCall prepare_call(Executor *e, View **operands, size_t operand_count, View **results,
                              size_t result_count) {
     if (!e->host->opaque)
@@ -176,6 +204,7 @@ void executor_step(Executor *e, const Step *step) {
     case STEP_FREE: executor_free(e, step->free); break;
     case STEP_LAUNCH: run_launch(e, step->launch); break;
     case STEP_MATMUL: run_matmul(e, step->matmul); break;
+    case STEP_CONVOLUTION: run_convolution(e, step->convolution); break;
     case STEP_LIBRARY: run_library(e, step->library); break;
     case STEP_OPAQUE: run_opaque(e, step->opaque); break;
     }

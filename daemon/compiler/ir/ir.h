@@ -70,7 +70,8 @@ typedef struct {
     const Expr *size;
     const Map *map;
     const Indexed *indexed;
-    const Gcd__Library *library; /* without its operands and results */
+    const Gcd__Library *library;         /* without its operands and results */
+    const Gcd__Convolution *convolution; /* likewise */
     OpaqueCall *opaque;
     const Backward *backward;
     Derivative *derivative;

@@ -179,6 +179,14 @@ static Gcd__Matmul *make_matmul(Planner *n, const Node *node) {
     return matmul;
 }
 
+static Gcd__Convolution *make_convolution(Planner *n, const Node *node) {
+    Gcd__Convolution *step = arena_copy(n->arena, node->with.convolution, sizeof *step);
+    step->input = view_of(n, node->operands[0]);
+    step->weight = view_of(n, node->operands[1]);
+    step->out = view_of(n, node);
+    return step;
+}
+
 static Gcd__Library *make_library(Planner *n, const Node *node) {
     Gcd__Library *library = arena_copy(n->arena, node->with.library, sizeof *library);
     for (int i = 0; i < node->count; i++)
@@ -212,6 +220,8 @@ static void add_work(Planner *n, const Batch *batch) {
         add_step(n, batch, GCD__STEP__KIND_LAUNCH)->launch = make_launch(n, batch);
     else if (node->op == OP_MATMUL)
         add_step(n, batch, GCD__STEP__KIND_MATMUL)->matmul = make_matmul(n, node);
+    else if (node->op == OP_CONVOLVE)
+        add_step(n, batch, GCD__STEP__KIND_CONVOLUTION)->convolution = make_convolution(n, node);
     else if (node->op == OP_LIBRARY)
         add_step(n, batch, GCD__STEP__KIND_LIBRARY)->library = make_library(n, node);
     else if (node->op == OP_OPAQUE)

@@ -4,12 +4,11 @@
 
 #include <cublasLt.h>
 #include <dlfcn.h>
-#include <libgen.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/system/paths.h"
+#include "client/lib/device/cuda/libraries.h"
 #include "common/table.h"
 
 enum { MAX_WORKSPACE = 32 << 20, MAX_CHOICES = 4096, F16_ONE = 0x3c00 };
@@ -66,27 +65,6 @@ void blas_free(Blas *blas) {
     free(blas);
 }
 
-/* PyTorch's copy if it is loaded; else the one that came with NVRTC; else the system's. CUDA 12's
- * wheels have a folder each. */
-static void *open_library(void) {
-    static const char *const names[] = {"libcublasLt.so.13", "libcublasLt.so.12"};
-    static const char *const from_nvrtc[] = {"libcublasLt.so.13", "libcublasLt.so.12",
-                                             "../../cublas/lib/libcublasLt.so.12"};
-    void *library = NULL;
-    Paths paths;
-    Error ignored;
-    char path[PATH_MAX];
-    for (size_t i = 0; !library && i < COUNT_OF(names); i++)
-        library = dlopen(names[i], RTLD_NOW | RTLD_NOLOAD);
-    bool has_nvrtc = !library && paths_find(&paths, (PathHints){0}, &ignored) && paths.nvrtc[0];
-    const char *dir = has_nvrtc ? dirname(paths.nvrtc) : NULL;
-    for (size_t i = 0; !library && i < COUNT_OF(from_nvrtc); i++)
-        library = paths_join(path, dir, from_nvrtc[i]) ? dlopen(path, RTLD_NOW) : NULL;
-    for (size_t i = 0; !library && i < COUNT_OF(names); i++)
-        library = dlopen(names[i], RTLD_NOW);
-    return library;
-}
-
 static bool succeeds(const Blas *blas, cublasStatus_t status, const char *what, Error *error) {
     bool is_full = status == CUBLAS_STATUS_ALLOC_FAILED;
     return status == CUBLAS_STATUS_SUCCESS ||
@@ -101,7 +79,8 @@ static void check(Blas *blas, cublasStatus_t status, const char *what) {
 }
 
 static void start(Blas *blas) {
-    void *library = open_library();
+    void *library =
+        libraries_open("cublas", (const char *[]){"libcublasLt.so.13", "libcublasLt.so.12", NULL});
     bool complete = library;
 #define X(name) complete = complete && (blas->name = dlsym(library, #name));
     FUNCTIONS(X)

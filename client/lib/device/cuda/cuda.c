@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "client/lib/device/cuda/cublas.h"
+#include "client/lib/device/cuda/cudnn.h"
 #include "client/lib/device/cuda/modules.h"
 
 typedef struct {
@@ -12,6 +13,7 @@ typedef struct {
     CUcontext context;
     Modules modules;
     Blas *blas;
+    Dnn dnn;
 } Gpu;
 
 static _Thread_local struct {
@@ -51,6 +53,7 @@ static void close_gpu(Device *device) {
     Error ignored;
     bool entered = enter(device, &ignored);
     blas_free(gpu->blas);
+    dnn_close(&gpu->dnn);
     if (entered)
         modules_close(&gpu->modules);
     if (entered && device->side_stream)
@@ -122,6 +125,11 @@ static bool launch(Device *device, const KernelCall *call, void *stream, Error *
 static bool multiply(Device *device, const Product *product, Scratch *scratch, void *stream,
                      Error *error) {
     return blas_multiply(((Gpu *)device)->blas, product, scratch, stream, error);
+}
+
+static bool convolve(Device *device, const Convolution *convolution, Scratch *scratch, void *stream,
+                     Error *error) {
+    return dnn_convolve(&((Gpu *)device)->dnn, convolution, scratch, stream, error);
 }
 
 static void *allocate(Device *device, size_t bytes, void *stream, Error *error) {
@@ -257,10 +265,10 @@ static bool open_side_stream(Gpu *gpu, Error *error) {
 
 Device *device_open_cuda(int ordinal, Error *error) {
     static const DeviceMethods methods = {
-        enter,           leave,         close_gpu,   load,    unload,    lend,       launch,
-        multiply,        allocate,      release,     reserve, give_back, queue_copy, copy,
-        identify,        begin_capture, end_capture, replay,  forget,    mark,       has_reached,
-        seconds_between, unmark};
+        enter,     leave,      close_gpu, load,        unload,          lend,
+        launch,    multiply,   convolve,  allocate,    release,         reserve,
+        give_back, queue_copy, copy,      identify,    begin_capture,   end_capture,
+        replay,    forget,     mark,      has_reached, seconds_between, unmark};
     enum { LOCKS = 64 };
     static pthread_mutex_t locks[LOCKS] = {[0 ... LOCKS - 1] = PTHREAD_MUTEX_INITIALIZER};
     Gpu *gpu = calloc(1, sizeof *gpu);
@@ -271,6 +279,7 @@ Device *device_open_cuda(int ordinal, Error *error) {
         gpu->base.methods = &methods;
         gpu->modules.driver = &gpu->driver;
         gpu->blas = blas;
+        gpu->dnn.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
         gpu->base.sharing = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
         gpu->base.capturing = &locks[(size_t)ordinal % LOCKS];
         if (!gpu->driver.has_graphs || open_side_stream(gpu, error))

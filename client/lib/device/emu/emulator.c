@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "client/lib/device/emu/convolve.h"
 #include "client/lib/device/emu/fibers.h"
 #include "client/lib/device/emu/work.h"
 #include "common/system/file.h"
@@ -87,6 +88,13 @@ static bool multiply(Device *device, const Product *p, Scratch *scratch, void *s
                      Error *error) {
     EmuWork work = {EMU_PRODUCT, .product = *p};
     work.scratch = scratch->take(scratch, emu_scratch_bytes(p), error);
+    return work.scratch && queue(device, &work, stream, error);
+}
+
+static bool convolve(Device *device, const Convolution *c, Scratch *scratch, void *stream,
+                     Error *error) {
+    EmuWork work = {EMU_CONVOLUTION, .convolution = *c};
+    work.scratch = scratch->take(scratch, emu_convolution_scratch_bytes(c), error);
     return work.scratch && queue(device, &work, stream, error);
 }
 
@@ -183,10 +191,10 @@ static void unmark(Device *device, void *place) {
 
 Device *device_open_emulator(Error *error) {
     static const DeviceMethods methods = {
-        enter,           leave,         close_emulator, load,    unload,    lend,       launch,
-        multiply,        allocate,      release,        reserve, give_back, queue_copy, copy,
-        identify,        begin_capture, end_capture,    replay,  forget,    mark,       has_reached,
-        seconds_between, unmark};
+        enter,     leave,      close_emulator, load,        unload,          lend,
+        launch,    multiply,   convolve,       allocate,    release,         reserve,
+        give_back, queue_copy, copy,           identify,    begin_capture,   end_capture,
+        replay,    forget,     mark,           has_reached, seconds_between, unmark};
     Emulator *emulator = malloc(sizeof *emulator);
     if (!emulator) {
         error_set(error, ERROR_MEMORY, "out of memory");

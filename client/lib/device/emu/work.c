@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/lib/device/emu/convolve.h"
 #include "client/lib/device/emu/fibers.h"
 
 static void read_vector(DType dtype, const void *data, int64_t first, int64_t stride, int64_t count,
@@ -45,6 +46,8 @@ bool emu_work_do(const EmuWork *work, Error *error) {
         return work->callback.run(work->callback.context, error);
     if (work->kind == EMU_PRODUCT)
         multiply(&work->product, work->scratch);
+    else if (work->kind == EMU_CONVOLUTION)
+        emu_convolve(&work->convolution, work->scratch);
     else
         memcpy(work->to, work->from, work->bytes);
     return true;

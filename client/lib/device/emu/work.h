@@ -4,9 +4,10 @@
 #include "client/lib/device/device.h"
 
 typedef struct {
-    enum { EMU_KERNEL, EMU_PRODUCT, EMU_COPY, EMU_CALLBACK } kind;
+    enum { EMU_KERNEL, EMU_PRODUCT, EMU_CONVOLUTION, EMU_COPY, EMU_CALLBACK } kind;
     KernelCall call;
     Product product;
+    Convolution convolution;
     double *scratch;
     void *to;
     const void *from;

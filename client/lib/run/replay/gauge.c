@@ -68,8 +68,8 @@ void gauge_note_step(Gauge *g, const Executor *e) {
     if (!is_measuring(g))
         return;
     StepKind kind = step_kind(e->step);
-    bool is_launch = kind == STEP_LAUNCH || kind == STEP_MATMUL || kind == STEP_LIBRARY ||
-                     step_is_triton(e->step);
+    bool is_launch =
+        kind == STEP_OPAQUE ? step_is_triton(e->step) : kind != STEP_ALLOCATE && kind != STEP_FREE;
     double before = g->clock;
     g->clock = log_clock();
     if (g->launches < TIMED_LAUNCHES && (is_launch || kind != STEP_OPAQUE))

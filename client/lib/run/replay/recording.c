@@ -83,6 +83,7 @@ static void capture_steps(void *context) {
         case STEP_FREE: executor_release(e, &e->buffers[step->free]); break;
         case STEP_LAUNCH:
         case STEP_MATMUL:
+        case STEP_CONVOLUTION:
         case STEP_OPAQUE: executor_step(e, step); break;
         case STEP_LIBRARY: capture_library(c, step); break;
         }

@@ -70,6 +70,7 @@ static bool can_capture(const Divider *d, const Step *step, size_t end) {
     case STEP_ALLOCATE:
     case STEP_FREE:
     case STEP_LAUNCH:
+    case STEP_CONVOLUTION:
     case STEP_MATMUL: return true;
     case STEP_LIBRARY: return can_capture_library(d, step->library, end);
     case STEP_OPAQUE: return step_is_triton(step);

@@ -107,7 +107,9 @@ def record_trace(trace: Trace) -> Recorded:
         if not value.native or tensor.is_meta:
             raise GcdError(f"'{name or 'a constant'}' is a {tensor.type()}, which gcd cannot hold")
     weights = [(name or _name_constant(tensor), tensor) for name, tensor in given.values()]
-    return Recorded(text.source, graph.calls, weights, written, trace.lost)
+    convolves = any(call.op is torch.ops.aten.convolution.default for call in graph.calls)
+    source = "allow cudnn\n" * (convolves and torch.backends.cudnn.enabled) + text.source
+    return Recorded(source, graph.calls, weights, written, trace.lost)
 
 
 def compile_for(graph: Recorded, target: str) -> bytes:
