@@ -1,6 +1,5 @@
-"""What libgcd asks of the driver and of cuBLASLt, for which fakes stand in without a GPU."""
+"""What libgcd asks of the driver and its libraries, for which fakes stand in without a GPU."""
 
-import ctypes.util
 import os
 import subprocess
 import sys
@@ -20,6 +19,7 @@ def wheels(tmp_path_factory):
     nvrtc = fakes.build("daemon/fake_nvrtc.c", root / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
     nvrtc.with_name("libnvrtc-builtins.so.12.8").symlink_to(nvrtc.name)
     fakes.build("daemon/fake_cublas.c", root / "nvidia/cublas/lib/libcublasLt.so.12")
+    fakes.build("daemon/fake_cudnn.c", root / "nvidia/cudnn/lib/libcudnn.so.9")
     fakes.build("daemon/fake_driver.c", root / "libcuda.so.1")
     return root
 
@@ -114,14 +114,24 @@ def test_a_full_gpu_is_reported_in_pytorchs_words(machine):
     assert "CUDA out of memory. cuBLASLt cannot start" in said
 
 
-def test_a_machine_without_cudnn_is_told_so(machine):
+def test_what_cudnn_is_told(machine):
     text = """allow cudnn
-        %x = input f32[1, 2, 4, 4]
-        %y = aten.convolution(%x, %x) : f32[1, 1, 1, 1]
-        output %y"""
-    if ctypes.util.find_library("cudnn"):
-        pytest.skip("the system has cuDNN")
-    assert "convolutions need cuDNN 9" in machine.run("gcd-run", "-", text=text, status=1)
+        %x = input bf16[1, 4, 6, 6]
+        %w = input bf16[8, 2, 3, 3]
+        %a = input f32[1, 1, 3]
+        %y = aten.convolution(%x, %w, none, [2, 1], [1, 0], [1, 2], false, [0], 2
+            ) : bf16[1, 8, 3, 2]{48, 1, 16, 8}
+        %b = aten.convolution(%a, %a, none, [1], [0], [1], true) : f32[1, 1, 5]
+        output %y, %b"""
+    machine.run("gcd-run", "-", text=text)
+    for told in (
+        "tensor 9; sizes 1 4 6 6; strides 144 1 24 4; tensor 9; sizes 1 8 3 2; strides 48 1 16 8;",
+        "filter 9 1; sizes 8 2 3 3; padding 1 0; stride 2 1; dilation 1 2; groups 2; math 1;",
+        "Forward of TensorDescriptor, FilterDescriptor",
+        "sizes 1 1 5 1; strides 5 5 1 1; filter 0 0; sizes 1 1 3 1;",
+        "math 3; BackwardData of FilterDescriptor, TensorDescriptor",
+    ):
+        assert told in machine.warnings
 
 
 @pytest.mark.parametrize("capability", [88, 110, 130])
