@@ -1,5 +1,6 @@
-// The main loops of attention that stores no scores: forward, the queries' gradient, and the keys'
-// and values'. In the last one the rows are keys, and in the others they are queries.
+// The main loops of attention that stores no scores: forward, the queries' gradient, a learned
+// tensor's, and the keys' and values'. In the last one the rows are keys, and in the others they
+// are queries.
 //
 // The generated code gives these:
 //
@@ -272,11 +273,10 @@ struct Flash {
         weights.set(own);
     }
 
-    // Leaves the weights, and the scores' gradients.
+    // Gives the scores' gradients, and leaves the weights.
     template <class QueryOf, class ShiftOf, class Stream>
-    DEVICE void differentiate(Factor<T, COLUMNS> &weights, Factor<T, COLUMNS> &gradients,
-                              const QueryOf &query_of, const ShiftOf &shift_of, Stream &stream,
-                              const Step &step) const {
+    DEVICE Scores differentiate(Factor<T, COLUMNS> &weights, const QueryOf &query_of,
+                                const ShiftOf &shift_of, Stream &stream, const Step &step) const {
         Operands<ROWS> &residents = stream.shared.residents;
         Scores scores, pulls;
         start_scores(scores, residents.scored, stream.stage(stream.slot).scored);
@@ -291,34 +291,73 @@ struct Flash {
             stream.release_residents();
         UNROLLED for (int i = 0; i < scores.COUNT; i++) scores.at[i] *=
             fmaf(pulls.at[i], kept(step, i), -shift_of(i));
-        gradients.set(scores);
+        return scores;
+    }
+
+    // Hands `take` the gradients of each step of an item whose rows are queries.
+    template <class Stream, class Take>
+    DEVICE void walk_keys(Stream &stream, Step step, const Statistics &statistics,
+                          const Take &take) const {
+        Query queries[2];
+        float shifts[2];
+        UNROLLED for (int half = 0; half < 2; half++) {
+            const i64 place = place_of(step, row_of(step, half));
+            queries[half] = {statistics.top[place], statistics.log_total[place]};
+            shifts[half] = statistics.shift[place];
+        }
+        stream.wait_for_residents();
+        for (;; step = stream.next()) {
+            Factor<T, COLUMNS> weights;
+            take(differentiate(
+                     weights, [&](int i) { return queries[Scores::half(i)]; },
+                     [&](int i) { return shifts[Scores::half(i)]; }, stream, step),
+                 step);
+            stream.release(stream.slot);
+            if (step.is_last)
+                break;
+        }
     }
 
     DEVICE void by_queries(Source<T> query, Source<T> key, Source<T> value, Source<T> gradient,
                            Statistics statistics, Rows<T> out) const {
-        const auto worker = [&](auto &stream, Step step) {
-            Query queries[2];
-            float shifts[2];
-            UNROLLED for (int half = 0; half < 2; half++) {
-                const i64 place = place_of(step, row_of(step, half));
-                queries[half] = {statistics.top[place], statistics.log_total[place]};
-                shifts[half] = statistics.shift[place];
-            }
+        const auto worker = [&](auto &stream, Step item) {
             KeySums sums = {};
-            stream.wait_for_residents();
-            for (;; step = stream.next()) {
-                Factor<T, COLUMNS> weights, gradients;
-                differentiate(
-                    weights, gradients, [&](int i) { return queries[Scores::half(i)]; },
-                    [&](int i) { return shifts[Scores::half(i)]; }, stream, step);
+            walk_keys(stream, item, statistics, [&](const Scores &scores, const Step &) {
+                Factor<T, COLUMNS> gradients;
+                gradients.set(scores);
                 start_adding(sums, gradients, stream.stage(stream.slot).scored);
                 finish<0>(sums, gradients);
-                stream.release(stream.slot);
-                if (step.is_last)
-                    break;
-            }
+            });
             UNROLLED for (int half = 0; half < 2; half++)
-                store<KEY_SIZE>(out, step, sums, half, scale);
+                store<KEY_SIZE>(out, item, sums, half, scale);
+        };
+        run<Stream<Shape, Operands<ROWS>, Operands<COLUMNS>>>(
+            worker, copier_of_rows(query, gradient), copier_of_columns(key, value));
+    }
+
+    // The slopes are by an element that the formulas read. `place` says where its gradient is. A
+    // thread adds up the shares of one place for as long as it stays the same.
+    template <class Place>
+    DEVICE void by_learned(Source<T> query, Source<T> key, Source<T> value, Source<T> gradient,
+                           Statistics statistics, float *sums, const Place &place) const {
+        const auto worker = [&](auto &stream, Step item) {
+            i64 places[2] = {};
+            float shares[2] = {};
+            const auto hand_in = [&](int half) {
+                if (shares[half] != 0 && has_row(item, half) && !item.is_idle)
+                    add_atomically(sums[places[half]], shares[half]);
+                shares[half] = 0;
+            };
+            walk_keys(stream, item, statistics, [&](const Scores &scores, const Step &step) {
+                UNROLLED for (int i = 0; i < scores.COUNT; i++) {
+                    const i64 own = evaluate<true>(place, step, 0, i);
+                    if (own != places[scores.half(i)])
+                        hand_in(scores.half(i));
+                    places[scores.half(i)] = own;
+                    shares[scores.half(i)] += scores.at[i];
+                }
+            });
+            hand_in(0), hand_in(1);
         };
         run<Stream<Shape, Operands<ROWS>, Operands<COLUMNS>>>(
             worker, copier_of_rows(query, gradient), copier_of_columns(key, value));
@@ -338,13 +377,13 @@ struct Flash {
             for (;; step = stream.next()) {
                 QueryStage &stage = stream.stage(stream.slot);
                 Factor<T, COLUMNS> weights, gradients;
-                differentiate(
-                    weights, gradients,
+                gradients.set(differentiate(
+                    weights,
                     [&](int i) {
                         return Query{stage.top[Scores::column(i)],
                                      stage.log_total[Scores::column(i)]};
                     },
-                    [&](int i) { return stage.shift[Scores::column(i)]; }, stream, step);
+                    [&](int i) { return stage.shift[Scores::column(i)]; }, stream, step));
                 if constexpr (Shape::WANTS_VALUES)
                     start_adding(value_sums, weights, stage.weighed);
                 if constexpr (Shape::WANTS_KEYS)

@@ -16,6 +16,7 @@ compiler_sources = files(
   'flash/build.c',
   'flash/formula.c',
   'flash/kinds.c',
+  'flash/learned.c',
   'flash/tiling.c',
   'forecast.c',
   'fuse/domain.c',

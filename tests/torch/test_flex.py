@@ -8,8 +8,8 @@ import pytest
 import torch
 from support.checks import DEVICE, Counting, compare, leaf, rand, sweep
 from support.flex import Attention, each_kind_of_gpu, gradients_on_the_cpu, operands
-from support.gradients import compare_gradients, whole
-from support.plans import applications, largest_buffer, launched
+from support.gradients import assert_all_agree, compare_gradients, three_runs, whole
+from support.plans import applications, largest_buffer, launched, shown
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -212,16 +212,49 @@ def test_the_lists_of_blocks_have_the_first_say(rules):
     compare_gradients(compiled, meant.spelled_out, *operands(256, 256, 16))
 
 
-def test_captured_tensors_get_their_gradients():
-    def attention(slopes, table):
-        return Attention(lambda s, b, h, q, k: s * slopes[h] + table[q - k], causal)
+LEARNED = {
+    "a_table": (lambda t, s, b, h, q, k: s + t[h, q - k], (2, 300)),
+    "slopes": (lambda t, s, b, h, q, k: s - t[h].exp() / 20 * (q - k), (2,)),
+    "a_cap": (lambda t, s, b, h, q, k: (t + 4) * torch.tanh(s / (t + 4)), ()),
+    "both_ends": (lambda t, s, b, h, q, k: s * (t[b, q] * t[b, k]).sigmoid(), (2, 150)),
+    "twice": (lambda t, s, b, h, q, k: s * t[k] + t[k].relu(), (150,)),
+    "one_for_each_score": (lambda t, s, b, h, q, k: s + t[h, q, k], (2, 150, 150)),
+    "only_compared": (lambda t, s, b, h, q, k: torch.where(t[k] > 0, s, -s), (150,)),
+}
 
-    tensors = [*operands(70, 70, 16, F32), leaf(2, dtype=F32), leaf(140, dtype=F32)]
-    mask = attention(*tensors[3:]).block_mask(*tensors[:2])
-    compare_gradients(
-        whole(lambda q, k, v, *held: attention(*held).fused(mask)(q, k, v)),
-        lambda q, k, v, *held: attention(*held).spelled_out(q, k, v),
-        *tensors,
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "how"),
+    list(
+        sweep(
+            product(LEARNED, [BF16, F32], ["static", "dynamic", "deterministic"]),
+            99,
+            lambda name, *rest: (name, *rest) == ("a_table", BF16, "static") or None,
+        )
+    ),
+)
+def test_a_captured_tensor_gets_its_gradient(name, dtype, how, graphs, daemon):
+    score_mod, shape = LEARNED[name]
+    tensors = [*operands(150, 150, 16, dtype, batch=2), leaf(*shape, dtype=F32)]
+
+    def attention(learned):
+        return Attention(lambda *given: score_mod(learned, *given), causal)
+
+    mask = attention(None).block_mask(*tensors[:2])
+    compiled = torch.compile(
+        lambda q, k, v, t: attention(t).fused(mask)(q, k, v),
+        backend="gcd",
+        dynamic=how == "dynamic",
+    )
+    torch.use_deterministic_algorithms(how == "deterministic")
+    try:
+        runs = three_runs(compiled, lambda q, k, v, t: attention(t).spelled_out(q, k, v), tensors)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_all_agree(*runs, dtype)
+    assert how != "static" or largest_buffer(graphs, daemon) < 4 * 150 * 150
+    assert ("by_learned" in shown(graphs, daemon)) == (
+        how != "deterministic" and name != "only_compared"
     )
 
 

@@ -63,6 +63,8 @@ static Node *place(Ir *ir, Node *node, void *copies) {
         return node;
     Node **of = node->operands;
     of[FLASH_COUNTER] = ir_copy(ir, of[FLASH_COUNTER], (Dims){0}, COPY_PRIVATE);
+    if (flash_role(node) == FLASH_BY_LEARNED)
+        of[FLASH_SUMS] = ir_copy(ir, of[FLASH_SUMS], DIMS(ir_int(ir, 1)), COPY_PRIVATE);
     for (int i = FLASH_QUERY; i < node->count; i++) {
         if (flash_computes(i) || lies_right(ir, of[i]))
             continue;
@@ -104,40 +106,65 @@ static Node *log_sum_gradient(Pullback *d, int operand) {
     return like(d, output, 0);
 }
 
+/* The operands of the output's DERIVED. The last are those of `Flash.learned`. */
+enum { OUTPUT, QUERY, KEY, VALUE, TOP, LOG_TOTAL, SCORE, LEARNED };
+
 static void gather_operands(Pullback *d, Pull *pull) {
     Node *const *of = d->node->operands, **operands = pull->operands;
-    const Node *forward = of[0]->operands[0];
+    const Node *forward = of[OUTPUT]->operands[0];
     for (int i = 0; i < forward->count; i++)
         operands[i] = forward->operands[i];
-    operands[FLASH_SEEN_SLOPE] = differentiate_formula(d->ir, operands[FLASH_SEEN]);
-    operands[FLASH_PARTIAL_SLOPE] = differentiate_formula(d->ir, operands[FLASH_PARTIAL]);
     operands[FLASH_GRADIENT] = d->g;
-    operands[FLASH_TOP] = of[4];
-    operands[FLASH_LOG_TOTAL] = of[5];
-    Node *terms = mul(d, widen(d, d->g), widen(d, of[0]));
+    operands[FLASH_TOP] = of[TOP];
+    operands[FLASH_LOG_TOTAL] = of[LOG_TOTAL];
+    Node *terms = mul(d, widen(d, d->g), widen(d, of[OUTPUT]));
     Node *shift = ir_squeeze(d->ir, ir_reduce(d->ir, OP_ADD, terms, 1u << 3), 1u << 3);
     operands[FLASH_SHIFT] =
         pull->log_sum_gradient ? op2(d, OP_SUB, shift, pull->log_sum_gradient) : shift;
 }
 
-/* Operands: the output; the query, key and value; and the two statistics. */
+static Node *add_backward(Pullback *d, Pull *pull, FlashRole role, const Node *varied) {
+    Node **operands = pull->operands;
+    for (int i = 0; i < 2; i++)
+        operands[FLASH_SEEN_SLOPE + i] =
+            cast(d, differentiate_pointwise(d->ir, operands[FLASH_SEEN + i], varied), F32);
+    Attributes with = {.constant = d->node->operands[OUTPUT]->operands[0]->with.constant,
+                       .position = (int)role};
+    int count = role == FLASH_BY_LEARNED ? FLASH_OPERANDS : FLASH_SUMS;
+    return ir_add(d->ir, (Node){OP_FLASH, .count = count, operands, with});
+}
+
+/* Two reads of one element may have become one node, which has the slope of both. */
+static Node *learned_gradient(Pullback *d, Pull *pull, int operand) {
+    Node *const *of = d->node->operands, *x = of[operand];
+    for (int earlier = LEARNED; earlier < operand; earlier += 3)
+        if (of[earlier + 1] == of[operand + 1])
+            return NULL;
+    Dims flat = DIMS(ir_numel(d->ir, x));
+    pull->operands[FLASH_SUMS] = ir_constant(d->ir, F32, flat, (Number){0});
+    pull->operands[FLASH_PLACE] = of[operand + 2];
+    Node *step = add_backward(d, pull, FLASH_BY_LEARNED, of[operand + 1]);
+    Node *sums = ir_result(d->ir, step, 0, F32, flat, DIMS(ir_int(d->ir, 1)));
+    return cast(d, ir_reshape(d->ir, sums, x->sizes), x->dtype);
+}
+
 static Node *output_gradient(Pullback *d, int operand) {
     Pull *pull = (Pull *)d->node->with.context;
     Node *const *of = d->node->operands;
-    if (operand < 1 || operand > 3)
+    if (operand >= LEARNED ? (operand - LEARNED) % 3 : operand < QUERY || operand > VALUE)
         return NULL;
     if (!pull->operands[FLASH_SHIFT])
         gather_operands(d, pull);
-    bool are_apart = of[2]->sizes.at[3]->min > LARGEST_JOINT_HEAD ||
-                     of[3]->sizes.at[3]->min > LARGEST_JOINT_HEAD;
-    FlashRole role = operand == 1                ? FLASH_BY_QUERIES
-                     : operand == 3 && are_apart ? FLASH_BY_VALUES
-                                                 : FLASH_BY_KEYS;
-    Attributes with = {.constant = of[0]->operands[0]->with.constant, .position = (int)role};
+    if (operand >= LEARNED)
+        return learned_gradient(d, pull, operand);
+    bool are_apart = of[KEY]->sizes.at[3]->min > LARGEST_JOINT_HEAD ||
+                     of[VALUE]->sizes.at[3]->min > LARGEST_JOINT_HEAD;
+    FlashRole role = operand == QUERY                ? FLASH_BY_QUERIES
+                     : operand == VALUE && are_apart ? FLASH_BY_VALUES
+                                                     : FLASH_BY_KEYS;
     if (!pull->backward[role])
-        pull->backward[role] =
-            ir_add(d->ir, (Node){OP_FLASH, .count = FLASH_OPERANDS, pull->operands, with});
-    return result_like(d->ir, pull->backward[role], operand == 3, of[operand],
+        pull->backward[role] = add_backward(d, pull, role, of[SCORE]);
+    return result_like(d->ir, pull->backward[role], operand == VALUE, of[operand],
                        ir_order(of[operand]));
 }
 
@@ -169,6 +196,13 @@ static Node *pad_head(Ir *ir, Node *x) {
     return ir_pad(ir, x, sizes, dims_filled(4, ir_int(ir, 0)), (Number){0});
 }
 
+static Node *find_score(Node *formula) {
+    for (int i = 0; i < formula->count; i++)
+        if (formula->operands[i]->is_virtual)
+            return find_score(formula->operands[i]);
+    return formula;
+}
+
 Attended flash_attend(Ir *ir, Flash f, Order order) {
     Node *q = pad_head(ir, f.query), *k = pad_head(ir, f.key), *v = pad_head(ir, f.value);
     Node *operands[] = {
@@ -182,7 +216,11 @@ Attended flash_attend(Ir *ir, Flash f, Order order) {
     Node *raw = ir_result(ir, forward, 0, q->dtype, sizes, strides_in(&sizes, order));
     Node *top = statistic(ir, forward, 1), *log_total = statistic(ir, forward, 2);
     with = (Attributes){.derivative = output_gradient, .context = NEW(ir->arena, Pull)};
-    Node *output = ir_derived(ir, with, 6, (Node *[]){raw, q, k, v, top, log_total});
+    Node *first[] = {raw, q, k, v, top, log_total, find_score(f.seen)};
+    Nodes sources = {0};
+    for (size_t i = 0; i < LEARNED + f.learned.count; i++)
+        PUSH(ir->arena, sources, i < LEARNED ? first[i] : f.learned.at[i - LEARNED]);
+    Node *output = ir_derived(ir, with, (int)sources.count, sources.at);
 
     Node *is_blind = ir_with_number(ir, OP_EQ, log_total, INFINITY, false);
     top = ir_pointwise(ir, OP_WHERE, is_blind, ir_like(ir, top, -INFINITY), top);

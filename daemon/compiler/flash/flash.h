@@ -14,14 +14,15 @@ enum { KIND_HIDDEN, KIND_PARTIAL, KIND_SEEN }; /* as in kernels/stream.cuh */
 typedef enum {
     FLASH_FORWARD,    /* the output, and the two statistics of kernels/flash.cuh */
     FLASH_BY_QUERIES, /* the query's gradient */
+    FLASH_BY_LEARNED, /* that of a tensor which the formulas read; it lies in FLASH_SUMS */
     FLASH_BY_KEYS,    /* the key's and the value's */
     FLASH_BY_VALUES,  /* the same, for a head whose two gradients need a kernel each */
 } FlashRole;
 
 /* Added to forward's position. */
 enum {
-    FLASH_UNSAFE = 4, /* a query that sees nothing gets NaN, and not 0 */
-    FLASH_LISTED = 8, /* the kinds overrule FLASH_PARTIAL, and do not merely sum it up */
+    FLASH_UNSAFE = 8,  /* a query that sees nothing gets NaN, and not 0 */
+    FLASH_LISTED = 16, /* the kinds overrule FLASH_PARTIAL, and do not merely sum it up */
 };
 
 static inline FlashRole flash_role(const Node *node) {
@@ -44,11 +45,19 @@ enum {
     FLASH_TOP,
     FLASH_LOG_TOTAL,
     FLASH_SHIFT,
+    FLASH_SUMS,  /* zeros. Only FLASH_BY_LEARNED has these two, and its slopes are by what it reads
+                  */
+    FLASH_PLACE, /* of each score's element among them */
     FLASH_OPERANDS
 };
 
+/* NULL for any other node. */
+static inline Node *flash_sums_of(const Node *node) {
+    return node->op == OP_FLASH && node->count > FLASH_SUMS ? node->operands[FLASH_SUMS] : NULL;
+}
+
 static inline bool flash_computes(int operand) {
-    return operand >= FLASH_KINDS && operand <= FLASH_PARTIAL_SLOPE;
+    return (operand >= FLASH_KINDS && operand <= FLASH_PARTIAL_SLOPE) || operand == FLASH_PLACE;
 }
 
 typedef struct {
@@ -57,6 +66,9 @@ typedef struct {
     Node *seen, *partial, *kinds;
     Node *keep; /* NULL without dropout */
     int flags;
+    bool may_learn; /* whether `seen` may read what needs a gradient */
+    Nodes
+        learned; /* for each such read: the tensor, each score's element, and its row-major place */
 } Flash;
 
 typedef struct {
@@ -84,10 +96,15 @@ Node *flash_score(Ir *ir, const Flash *flash);
 /* The first of x's ancestors, through pointwise nodes, that is accepted; or NULL. */
 Node *flash_find_product(Node *x, bool (*accepts)(const Node *node));
 /* Makes `seen` of x, in which `product` is the unscaled score, and sets the scale. False unless x
- * depends on it pointwise, and on nothing else that needs a gradient. */
+ * depends on it pointwise, and may learn all else in it that needs a gradient. */
 bool flash_adopt_formula(Ir *ir, Flash *flash, Node *x, const Node *product);
 /* What a FLASH adds to each score, or NULL if it does more. */
 Node *flash_bias_of(Ir *ir, const Node *flash);
+
+/* learned.c */
+
+/* Restates x, which has the scores' sizes, and adds to `learned`. */
+Node *flash_lift_learned(Ir *ir, Flash *flash, Node *x, const bool *is_active);
 
 /* kinds.c: each sets the kinds, and `partial` from `seen`. */
 

@@ -50,6 +50,7 @@ Node *flash_find_product(Node *x, bool (*accepts)(const Node *node)) {
 
 typedef struct {
     Ir *ir;
+    Flash *flash;
     const Node *product;
     Dims sizes;
     const bool *is_active; /* by id */
@@ -63,16 +64,23 @@ static bool depends(const Translation *t, const Node *node) {
     return node->id >= t->product->id && t->depends[node->id - t->product->id];
 }
 
+static Node *translate_other(Translation *t, Node *node) {
+    Ir *ir = t->ir;
+    bool is_learned = t->is_active[node->id];
+    t->has_failed |= is_learned ? !t->flash->may_learn || !dims_equal(&node->sizes, &t->sizes)
+                                : ir_numel(ir, node) != dims_product(ir->algebra, &t->sizes);
+    if (t->has_failed)
+        return node;
+    node = is_learned ? flash_lift_learned(ir, t->flash, node, t->is_active)
+                      : ir_reshape(ir, node, t->sizes);
+    return ir_widen(ir, node);
+}
+
 /* A formula rounds to no float under 32 bits. */
 static Node *translate(Translation *t, Node *node, int depth) {
     Ir *ir = t->ir;
-    if (!depends(t, node)) {
-        t->has_failed |=
-            t->is_active[node->id] || ir_numel(ir, node) != dims_product(ir->algebra, &t->sizes);
-        return t->has_failed
-                   ? node
-                   : ir_cast(ir, ir_reshape(ir, node, t->sizes), dtype_widened(node->dtype));
-    }
+    if (!depends(t, node))
+        return translate_other(t, node);
     Node **twin = &t->twins[node->id - t->product->id];
     if (*twin)
         return *twin;
@@ -122,17 +130,12 @@ static double take_out_scale(const Translation *t, const Node *score) {
 bool flash_adopt_formula(Ir *ir, Flash *flash, Node *x, const Node *product) {
     size_t count = (size_t)(x->id - product->id) + 1;
     Translation t = {ir,
+                     flash,
                      product,
                      flash_score_sizes(flash),
                      differentiate_find_active(ir),
-                     NEW_ARRAY(ir->arena, bool, count),
+                     ir_find_dependents(ir, product, x),
                      NEW_ARRAY(ir->arena, Node *, count)};
-    t.depends[0] = true;
-    for (size_t n = 1; n < count; n++) {
-        const Node *node = ir->nodes.at[(size_t)product->id + n];
-        for (int i = 0; i < node->count; i++)
-            t.depends[n] |= depends(&t, node->operands[i]);
-    }
     t.twins[0] = flash_score(ir, flash);
     Node *formula = translate(&t, x, 0);
     if (t.has_failed)

@@ -24,36 +24,39 @@ bool *differentiate_find_active(const Ir *ir) {
     return active;
 }
 
-static void accumulate(Sweep *sweep, const Node *node, Node *term) {
-    Node **sum = &sweep->gradients[node->id];
+static void accumulate(Ir *ir, Node **sum, const Node *node, Node *term) {
     if (term->dtype != node->dtype || !dims_equal(&term->sizes, &node->sizes))
-        COMPILER_BUG(sweep->ir->session, "the gradient of a %s has the wrong type",
+        COMPILER_BUG(ir->session, "the gradient of a %s has the wrong type",
                      op_info(node->op)->name);
     if (!*sum)
         *sum = term;
     else if (term->op == OP_SCATTER && term->with.combiner == OP_ADD &&
              term->operands[0]->op == OP_CONSTANT)
-        *sum = ir_scatter(sweep->ir, OP_ADD, *sum, term->operands[1], term->operands + 2);
+        *sum = ir_scatter(ir, OP_ADD, *sum, term->operands[1], term->operands + 2);
     else
-        *sum = cast(sweep, op2(sweep, OP_ADD, widen(sweep, *sum), widen(sweep, term)), node->dtype);
+        *sum = ir_cast(ir, ir_pointwise(ir, OP_ADD, ir_widen(ir, *sum), ir_widen(ir, term), NULL),
+                       node->dtype);
 }
 
-Node *differentiate_formula(Ir *ir, Node *formula) {
-    Sweep sweep = {ir, .gradients = NEW_ARRAY(ir->arena, Node *, (size_t)formula->id + 1)};
-    sweep.gradients[formula->id] = ir_like(ir, formula, 1);
-    for (int n = formula->id; n >= 0; n--) {
-        Pullback d = {ir, ir->nodes.at[n], sweep.gradients[n]};
-        if (d.g && d.node->op == OP_SCORE)
-            return d.g;
+/* Its arrays are by id, counted from x's. */
+Node *differentiate_pointwise(Ir *ir, Node *y, const Node *x) {
+    if (y->id < x->id)
+        return ir_like(ir, x, 0);
+    const bool *varies = ir_find_dependents(ir, x, y);
+    Node **gradients = NEW_ARRAY(ir->arena, Node *, (size_t)(y->id - x->id) + 1);
+    gradients[y->id - x->id] = ir_like(ir, y, 1);
+    for (int n = y->id; n > x->id; n--) {
+        Pullback d = {ir, ir->nodes.at[n], gradients[n - x->id]};
         for (int i = 0; d.g && derivative_of(d.node) && i < d.node->count; i++) {
-            Node *x = d.node->operands[i];
-            Node *term =
-                x->is_virtual && dtype_is_float(x->dtype) ? derivative_of(d.node)(&d, i) : NULL;
+            const Node *operand = d.node->operands[i];
+            bool passes = operand->id >= x->id && varies[operand->id - x->id] &&
+                          dtype_is_float(operand->dtype);
+            Node *term = passes ? derivative_of(d.node)(&d, i) : NULL;
             if (term)
-                accumulate(&sweep, x, term);
+                accumulate(ir, &gradients[operand->id - x->id], operand, term);
         }
     }
-    return ir_like(ir, formula, 0);
+    return gradients[0] ? gradients[0] : ir_like(ir, x, 0);
 }
 
 /* The tangents' positions follow the graph's inputs', which keeps them apart. */
@@ -67,7 +70,7 @@ static void add_tangents(Sweep *sweep) {
         ir_follow(ir, output->primal);
         output->tangent = ir_add(ir, (Node){OP_INPUT, output->dtype, output->sizes,
                                             .with.position = position++, .strides = strides});
-        accumulate(sweep, output->primal, output->tangent);
+        accumulate(ir, &sweep->gradients[output->primal->id], output->primal, output->tangent);
         output->primal = NULL;
     }
 }
@@ -94,7 +97,7 @@ static void walk_backwards(void *context) {
                 continue;
             Node *term = stated ? stated[i] : derivative_of(d.node)(&d, i);
             if (term)
-                accumulate(sweep, operand, term);
+                accumulate(ir, &sweep->gradients[operand->id], operand, term);
         }
     }
 }

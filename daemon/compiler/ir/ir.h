@@ -183,6 +183,8 @@ void ir_follow(Ir *ir, const Node *node);
 Node *ir_clone(Ir *ir, const Node *node, Node **twins);
 /* Marks, by id, all that the marked nodes depend on. */
 void ir_mark_operands(const Ir *ir, bool *marked);
+/* Which of the nodes from `first` to `last` depend on the first, by id counted from its own. */
+bool *ir_find_dependents(const Ir *ir, const Node *first, const Node *last);
 /* Marks, by id, the nodes that outputs, mutations and effects name. */
 void ir_mark_roots(const Ir *ir, bool *marked);
 /* Calls `rewrite` on each node in turn, once its operands are rewritten. It returns the node, an
@@ -236,6 +238,7 @@ Node *ir_derived(Ir *ir, Attributes with, int count, Node **operands);
 /* y, whose gradient also gives x this term: itself times `slope` where `gate` holds, and 0
  * elsewhere. Either may be NULL. Both broadcast to the common sizes of y and x. */
 Node *ir_slope(Ir *ir, Node *y, Node *x, Node *slope, Node *gate);
+bool ir_is_slope(const Node *node);
 
 /* views.c */
 

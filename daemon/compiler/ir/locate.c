@@ -85,7 +85,8 @@ void ir_locate(Ir *ir, Node *node) {
     bool given = class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_STEP ||
                  class == CLASS_MATRIX || node->op == OP_ALIAS;
     node->is_virtual = node->op == OP_SCORE;
-    for (int i = 0; node->op != OP_FLASH && i < node->count; i++)
+    int values = node->op == OP_FLASH ? 0 : class == CLASS_MARK ? 1 : node->count;
+    for (int i = 0; i < values; i++)
         node->is_virtual |= node->operands[i]->is_virtual;
     if (class == CLASS_MARK) {
         node->location = node->operands[0]->location;

@@ -34,3 +34,7 @@ Node *ir_slope(Ir *ir, Node *y, Node *x, Node *slope, Node *gate) {
     Node *operands[] = {y, x, ir_expand(ir, slope, x->sizes), gate};
     return ir_derived(ir, (Attributes){.derivative = sloped}, 4, operands);
 }
+
+bool ir_is_slope(const Node *node) {
+    return node->with.derivative == sloped && dims_equal(&node->sizes, &node->operands[1]->sizes);
+}

@@ -150,6 +150,18 @@ void ir_mark_operands(const Ir *ir, bool *marked) {
             marked[ir->nodes.at[i]->operands[k]->id] = true;
 }
 
+bool *ir_find_dependents(const Ir *ir, const Node *first, const Node *last) {
+    bool *depends = NEW_ARRAY(ir->arena, bool, (size_t)(last->id - first->id) + 1);
+    depends[0] = true;
+    for (int n = first->id + 1; n <= last->id; n++) {
+        for (int i = 0; i < ir->nodes.at[n]->count; i++) {
+            int at = ir->nodes.at[n]->operands[i]->id - first->id;
+            depends[n - first->id] |= at >= 0 && depends[at];
+        }
+    }
+    return depends;
+}
+
 void ir_mark_roots(const Ir *ir, bool *marked) {
     EACH (output, ir->outputs)
         if (output->node)

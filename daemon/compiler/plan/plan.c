@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/plan/sizes.h"
 
 typedef struct {
@@ -28,6 +29,8 @@ static Buffer *buffer_of(const Planner *n, const Node *node) {
         return buffer_of(n, node->operands[1]->location.base);
     if (node->op == OP_SCATTER)
         return buffer_of(n, node->operands[0]);
+    if (node->op == OP_RESULT && flash_sums_of(node->operands[0]))
+        return buffer_of(n, flash_sums_of(node->operands[0]));
     const Node *donor = n->f->of[node->id].donor;
     return donor ? buffer_of(n, donor) : n->buffer_of[node->id];
 }
@@ -60,7 +63,8 @@ static void add_buffer(Planner *n, const Node *node, int position) {
 static void extend_lives(Planner *n, const Node *member, int position) {
     const NodeFacts *facts = &n->f->of[member->id];
     EACH (result, n->results[member->id])
-        add_buffer(n, result, position);
+        if (!flash_sums_of(member))
+            add_buffer(n, result, position);
     /* A kernel leaves out a store that nothing reads, but a step writes its value regardless. */
     bool is_always_written = ir_class(member) == CLASS_STEP && ir_has_value(member);
     if (is_always_written || (facts->escapes && !facts->on_chip && !buffer_of(n, member)))

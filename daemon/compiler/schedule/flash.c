@@ -104,7 +104,7 @@ static void define_function(Emitter *e, const char *name, Node *node, Node *seco
     for (int d = 0; d < index.rank; d++)
         index.at[d] = emitter_name(e, names[d], expr_variable(index.at[d], 0));
     line(e, "const auto %s = [&](%sindex batch, index head, index query, index key) {", name,
-         node->dtype == F32 ? "float score, " : "");
+         node != e->group->anchor->operands[FLASH_KINDS] ? "float score, " : "");
     bool is_rough = e->group->anchor->operands[FLASH_QUERY]->dtype != F32;
     reader_emit_function(
         reader_of_formulas(e, (Node *[]){node, second}, second ? 2 : 1, &index, is_rough));
@@ -142,11 +142,12 @@ static const char *spell_source(Emitter *e, const Loop *k, int operand) {
 }
 
 static void call_main_loop(Emitter *e, const Loop *k) {
+    static const char *const loops[] = {"forward", "by_queries", "by_learned", "by_keys",
+                                        "by_keys"};
     bool is_forward = k->role == FLASH_FORWARD;
-    line(e, "flash.%s(",
-         is_forward                    ? "forward"
-         : k->role == FLASH_BY_QUERIES ? "by_queries"
-                                       : "by_keys");
+    if (k->role == FLASH_BY_LEARNED)
+        define_function(e, "place", k->of[FLASH_PLACE], NULL);
+    line(e, "flash.%s(", loops[k->role]);
     for (int operand = FLASH_QUERY; operand <= FLASH_VALUE; operand++)
         line(e, "    %s,", spell_source(e, k, operand));
     if (!is_forward)
@@ -158,7 +159,10 @@ static void call_main_loop(Emitter *e, const Loop *k) {
     line(e, "    {%s, %s, %s},", statistics[0], statistics[1], statistics[2]);
     if (k->role >= FLASH_BY_KEYS)
         line(e, "    %s,", spell_rows(e, k->results[0], true));
-    line(e, "    %s);", spell_rows(e, k->results[k->role >= FLASH_BY_KEYS], true));
+    if (k->role == FLASH_BY_LEARNED)
+        line(e, "    %s, place);", spell_buffer(e, k->of[FLASH_SUMS], true, false));
+    else
+        line(e, "    %s);", spell_rows(e, k->results[k->role >= FLASH_BY_KEYS], true));
 }
 
 static const Expr *emit(Emitter *e) {

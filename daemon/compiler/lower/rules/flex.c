@@ -126,7 +126,7 @@ static Node *attend(CallSite *s) {
     mask = mask ? ir_expand(ir, mask, scores->sizes) : NULL;
     Blocks blocks = mask ? arg_blocks(s, &scores->sizes) : (Blocks){0};
     Flash flash = {products ? products->operands[1] : NULL, products ? products->operands[2] : NULL,
-                   value};
+                   value, .may_learn = !ir->session->graph->deterministic};
     Attended result;
     if (products && dims_equal(&products->sizes, &scores->sizes) && flash_suits(ir, &flash) &&
         flash_adopt_formula(ir, &flash, scores, products) &&
