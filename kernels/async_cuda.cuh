@@ -75,16 +75,21 @@ DEVICE int count_up(int *counter) {
     return atomicAdd(counter, 1);
 }
 
+// It surfaces as a failed launch. Unlike an assertion, it is no call.
+DEVICE void stop_kernel() {
+    asm volatile("trap;");
+}
+
 // Its relative error is at most 2^-11.
 DEVICE float quick_tanh(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
-// Within a unit in the last place.
-DEVICE float quick_reciprocal(float x) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
+// Within 2 units in the last place.
+DEVICE float quick_quotient(float a, float b) {
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
 }
 
 // All 32 threads of the warp must call the rest.

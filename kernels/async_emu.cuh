@@ -82,10 +82,11 @@ inline int count_up(int *counter) {
     return (*counter)++;
 }
 
+#define stop_kernel fail_index
 #define quick_tanh tanhf
 
-inline float quick_reciprocal(float x) {
-    return 1 / x;
+inline float quick_quotient(float a, float b) {
+    return a / b;
 }
 
 // Gives each thread of the warp all their values.

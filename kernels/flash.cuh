@@ -20,6 +20,12 @@
 
 constexpr float LOG2_E = 1.44269504f;
 
+// The kernel fails at its end. With an assertion anywhere, its products would run one at a time.
+DEVICE i64 check_index(i64 position, i64 size, bool &has_strayed) {
+    has_strayed |= u64(position) >= u64(size);
+    return u64(position) < u64(size) ? position : 0;
+}
+
 struct Statistics {
     float *top, *log_total, *shift; // each [batch, heads, queries]
 };
@@ -27,6 +33,7 @@ struct Statistics {
 // Besides a Stream's, `Shape` has T, KEY_SIZE, VALUE_SIZE, PLAIN_SEEN, PLAIN_PARTIAL, and:
 //
 //   WHOLE_ROWS, WHOLE_COLUMNS    no item or step reaches past the end
+//   HAS_PARTIAL                  the two formulas differ
 //   IS_UNSAFE                    a query that sees nothing gets NaN, and not 0
 //   WANTS_KEYS, WANTS_VALUES     which of those gradients to work out
 template <class Shape, class Kind, class Seen, class Partial, class Keep>
@@ -179,7 +186,7 @@ struct Flash {
     }
 
     DEVICE void weigh(Scores &scores, Softmax &softmax, const Step &step) const {
-        if (step.is_partial)
+        if (Shape::HAS_PARTIAL && step.is_partial)
             weigh<Shape::PLAIN_PARTIAL>(scores, softmax, partial, step);
         else
             weigh<Shape::PLAIN_SEEN>(scores, softmax, seen, step);
@@ -193,7 +200,7 @@ struct Flash {
             if (out.data)
                 store<VALUE_SIZE>(out, step, sums, half,
                                   is_blind ? (Shape::IS_UNSAFE ? NOT_A_NUMBER : 0)
-                                           : quick_reciprocal(s.total[half]));
+                                           : quick_quotient(1, s.total[half]));
             if (threadIdx.x % 4 || !has_row(step, half))
                 continue;
             const i64 place = place_of(step, row_of(step, half));
@@ -282,7 +289,7 @@ struct Flash {
         start_scores(scores, residents.scored, stream.stage(stream.slot).scored);
         start_scores(pulls, residents.weighed, stream.stage(stream.slot).weighed);
         finish<1>(scores);
-        if (step.is_partial)
+        if (Shape::HAS_PARTIAL && step.is_partial)
             weigh_again<Shape::PLAIN_PARTIAL>(scores, weights, partial, query_of, step);
         else
             weigh_again<Shape::PLAIN_SEEN>(scores, weights, seen, query_of, step);

@@ -149,6 +149,14 @@ def test_a_hidden_score_may_have_any_slope():
     Attention(lambda s, b, h, q, k: s / (q - k + 1), causal).check(*operands(130, 130, 16))
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a device-side assertion would end the process")
+def test_an_index_out_of_range_fails():
+    table = rand(100)
+    attention = Attention(lambda s, b, h, q, k: s + table[q + k])
+    with pytest.raises(RuntimeError, match="index out of bounds"), torch.no_grad():
+        whole(attention.fused(None))(*operands(40, 70, 16))
+
+
 def test_scores_that_a_bias_swamps():
     Attention(lambda s, b, h, q, k: s + (q % 2) * -3e38).check(*operands(40, 140, 16))
 

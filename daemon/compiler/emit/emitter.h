@@ -152,6 +152,8 @@ const char *spell_name(Emitter *e, const Scalar *scalar);
  */
 const char *spell_subscripts(const Emitter *e, const Scalar *scalar, bool extents);
 const char *spell_use(Emitter *e, const Scalar *scalar);
+/* A quicker form of its op, as in ir/ops.h, if there is one and the body may use it; else NULL. */
+const char *spell_roughly(const Emitter *e, const Scalar *scalar);
 const char *spell_definition(Emitter *e, const Scalar *scalar);
 
 /* exact.c */

@@ -146,6 +146,15 @@ int reader_count_bytes(const Reader *r) {
     return bytes;
 }
 
+int reader_weigh(const Reader *r) {
+    int weight = 0;
+    EACH (scalar, r->e->body->scalars)
+        if (r->is_needed[scalar->id] && scalar->kind != SCALAR_CONSTANT &&
+            scalar->kind != SCALAR_VARIABLE)
+            weight += spell_roughly(r->e, scalar) ? 1 : scalar_weight(scalar);
+    return weight;
+}
+
 static bool is_early(const Reader *r, const Scalar *load) {
     return load->source->op == OP_INPUT && !r->follows_late_load[load->id];
 }

@@ -27,6 +27,8 @@ Reader *reader_of_formulas(const Emitter *whole, Node **nodes, int count, const 
 Reader *reader_of_members(const Emitter *whole, Body *body);
 
 int reader_count_bytes(const Reader *reader);
+/* Of the work that it needs; see fuse/weight.h. */
+int reader_weigh(const Reader *reader);
 bool reader_is_early(const Reader *reader);
 /* The declarations of the fields of `held`. */
 const char *reader_fields(const Reader *reader);

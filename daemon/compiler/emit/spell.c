@@ -211,18 +211,21 @@ static const char *spell_cast(Emitter *e, const Scalar *scalar) {
                   to == U8 && dtype_is_float(from) ? FORMAT(e, "i64(%s)", x) : x);
 }
 
-/* NULL if the op has no quicker form. */
-static const char *rough_code(const Scalar *scalar) {
+const char *spell_roughly(const Emitter *e, const Scalar *scalar) {
+    if (!e->body->is_rough || scalar->kind != SCALAR_OP || scalar->dtype != F32)
+        return NULL;
     const Scalar *divisor = scalar->op == OP_DIV ? scalar->operands[1] : NULL;
     if (divisor && divisor->kind == SCALAR_CONSTANT && fabs(logb(divisor->constant.real)) < 100)
         return "$a * (1 / $b)";
+    if (divisor && divisor->kind != SCALAR_CONSTANT)
+        return "quick_quotient($a, $b)";
     return scalar->op == OP_TANH ? "quick_tanh($a)" : scalar->op == OP_EXP ? "quick_exp($a)" : NULL;
 }
 
 static const char *spell_formula(Emitter *e, const Scalar *scalar) {
     const OpInfo *info = op_info(scalar->op);
     DType dtype = scalar->operands[info->operands - 1]->dtype;
-    const char *code = e->body->is_rough && dtype == F32 ? rough_code(scalar) : NULL;
+    const char *code = spell_roughly(e, scalar);
     code = code ? code : dtype_is_float(dtype) ? info->float_code : info->integer_code;
     Text text = text_new(e->ir->arena);
     for (const char *c = code; *c; c++) {
@@ -291,5 +294,7 @@ const char *spell_definition(Emitter *e, const Scalar *scalar) {
     if (scalar->op != OP_CHECK)
         return scalar->op == OP_CAST ? spell_cast(e, scalar) : spell_formula(e, scalar);
     const char *index = spell_use(e, x);
-    return masked(e, scalar, FORMAT(e, "check_index(%s, %s)", index, spell_size(e, scalar->index)));
+    return masked(e, scalar,
+                  FORMAT(e, "check_index(%s, %s%s)", index, spell_size(e, scalar->index),
+                         e->body->is_formula ? ", has_strayed" : ""));
 }

@@ -28,7 +28,7 @@ bool flash_suits(const Ir *ir, const Flash *f) {
            is_head(f->key, dtype) && is_head(f->value, dtype) && q[0] == k[0] && k[0] == v[0] &&
            k[1] == v[1] && q[1]->min % k[1]->min == 0 && k[2] == v[2] && q[3] == k[3] &&
            abilities_have(session->options->abilities, ABILITY_tiles) &&
-           flash_tiling(session->target, FLASH_BY_KEYS, f->key, f->value, false).stages;
+           flash_tiling(session->target, (TilingNeeds){FLASH_BY_KEYS, f->key, f->value}).stages;
 }
 
 Dims flash_score_sizes(const Flash *f) {

@@ -129,10 +129,18 @@ Node *flash_kind_of_scores(Ir *ir, Dims sizes, Node *kinds);
 
 /* tiling.c */
 
+enum { FLASH_GROUP_ROWS = 64 };
+
 /* How a kernel divides its work; see kernels/stream.cuh. It has no stages if nothing fits. */
 typedef struct {
     int groups, columns, stages, shared_bytes;
 } Tiling;
 
-Tiling flash_tiling(const Target *target, FlashRole role, const Node *key, const Node *value,
-                    bool on_hopper);
+typedef struct {
+    FlashRole role;
+    const Node *key, *value;
+    bool on_hopper;
+    bool is_heavy; /* the formulas are, so a step is to have few copies of them */
+} TilingNeeds;
+
+Tiling flash_tiling(const Target *target, TilingNeeds needs);

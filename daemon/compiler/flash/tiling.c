@@ -3,8 +3,8 @@
 
 enum {
     PANEL_BYTES = 128,
-    SPARE_BYTES = 2048, /* for aligning, and for the barriers */
-    GROUP_ROWS = 64,
+    SPARE_BYTES = 2048,    /* for aligning, and for the barriers */
+    STATISTICS_BYTES = 12, /* of one query */
     MOST_STAGES = 4,
 };
 
@@ -17,23 +17,25 @@ static int row_bytes(const Node *x) {
 }
 
 /* A thread holds half of a row of each result, and up to a row of scores. */
-static int most_columns(FlashRole role, const Node *key, const Node *value, bool on_hopper) {
-    int keys = round_up(key->sizes.at[3]->min, 64), values = round_up(value->sizes.at[3]->min, 64);
-    bool is_roomy = role == FLASH_FORWARD      ? keys + values <= 256 && values <= 128
-                    : role == FLASH_BY_QUERIES ? keys <= 64
-                                               : false;
-    return (is_roomy ? 2 : 1) * (on_hopper ? 64 : key->dtype == F32 ? 16 : 32);
+static int most_columns(TilingNeeds n) {
+    int keys = round_up(n.key->sizes.at[3]->min, 64),
+        values = round_up(n.value->sizes.at[3]->min, 64);
+    bool has_room = n.role == FLASH_FORWARD ? keys + values <= 256 && values <= 128
+                                            : n.role == FLASH_BY_QUERIES && keys <= 64;
+    return (has_room && !n.is_heavy ? 2 : 1) * (n.on_hopper ? 64 : n.key->dtype == F32 ? 16 : 32);
 }
 
-Tiling flash_tiling(const Target *target, FlashRole role, const Node *key, const Node *value,
-                    bool on_hopper) {
-    int both = row_bytes(key) + row_bytes(value);
-    Tiling t = {on_hopper ? 2 : 1, most_columns(role, key, value, on_hopper)};
+Tiling flash_tiling(const Target *target, TilingNeeds n) {
+    bool is_forward = n.role == FLASH_FORWARD;
+    int both = row_bytes(n.key) + row_bytes(n.value),
+        most = n.on_hopper ? MOST_STAGES : 2 + is_forward;
+    Tiling t = {n.on_hopper ? 2 : 1, most_columns(n)};
     for (;;) {
-        int residents = t.groups * GROUP_ROWS * (role == FLASH_FORWARD ? row_bytes(key) : both);
-        int stage = t.columns * both + (role >= FLASH_BY_KEYS ? round_up(t.columns * 12, 1024) : 0);
+        int residents = t.groups * FLASH_GROUP_ROWS * (is_forward ? row_bytes(n.key) : both);
+        int statistics =
+            n.role >= FLASH_BY_KEYS ? round_up((int64_t)t.columns * STATISTICS_BYTES, 1024) : 0;
+        int stage = t.columns * both + statistics;
         int fitting = (target->shared_bytes - SPARE_BYTES - residents) / stage;
-        int most = on_hopper ? MOST_STAGES : role == FLASH_FORWARD ? 3 : 2;
         t.stages = fitting < most ? fitting : most;
         t.shared_bytes = SPARE_BYTES + residents + t.stages * stage;
         if (t.stages >= 2)

@@ -9,7 +9,9 @@
 
 #define FORMAT(e, ...) arena_format((e)->ir->arena, __VA_ARGS__)
 
-enum { WARPGROUP = 128, GROUP_ROWS = 64, CACHE_BYTES = 24 << 20 };
+/* NVRTC takes seconds over a wide step of a formula that is any heavier. */
+enum { HEAVIEST_WIDE_STEP = 20 };
+enum { WARPGROUP = 128, CACHE_BYTES = 24 << 20 };
 
 typedef struct {
     Node *node, **of, *results[3];
@@ -40,7 +42,6 @@ static Loop describe(const Emitter *e) {
     }
     k.on_hopper = session->target->capability == 90 && of[FLASH_QUERY]->dtype != F32 &&
                   session_applies(session, PASS_HOPPER, node->call);
-    k.tiling = flash_tiling(session->target, k.role, of[FLASH_KEY], of[FLASH_VALUE], k.on_hopper);
     k.rows = of[k.role >= FLASH_BY_KEYS ? FLASH_KEY : FLASH_QUERY];
     k.columns = of[k.role >= FLASH_BY_KEYS ? FLASH_QUERY : FLASH_KEY];
     return k;
@@ -66,7 +67,7 @@ static int64_t count_section(const Loop *k) {
 
 static void define_shape(Emitter *e, const Loop *k) {
     const Tiling *t = &k->tiling;
-    int rows = t->groups * GROUP_ROWS;
+    int rows = t->groups * FLASH_GROUP_ROWS;
     const struct {
         const char *name;
         int64_t value;
@@ -82,6 +83,7 @@ static void define_shape(Emitter *e, const Loop *k) {
         {"RISES", k->role < FLASH_BY_KEYS},
         {"KEY_SIZE", k->of[FLASH_KEY]->sizes.at[3]->min},
         {"VALUE_SIZE", k->of[FLASH_VALUE]->sizes.at[3]->min},
+        {"HAS_PARTIAL", k->of[FLASH_PARTIAL] != k->of[FLASH_SEEN]},
         {"PLAIN_SEEN", is_plain(k, k->of[FLASH_SEEN])},
         {"PLAIN_PARTIAL", is_plain(k, k->of[FLASH_PARTIAL])},
         {"WHOLE_ROWS", expr_is_multiple(k->rows->sizes.at[2], rows)},
@@ -97,8 +99,9 @@ static void define_shape(Emitter *e, const Loop *k) {
     line(e, "};");
 }
 
-/* A function of the element's index. It gives both nodes' values, if there are two. */
-static void define_function(Emitter *e, const char *name, Node *node, Node *second) {
+/* A function of the element's index. It gives both nodes' values, if there are two. Returns its
+ * weight. */
+static int define_function(Emitter *e, const char *name, Node *node, Node *second) {
     static const char *const names[] = {"batch", "head", "query", "key"};
     Dims index = node->sizes;
     for (int d = 0; d < index.rank; d++)
@@ -106,9 +109,11 @@ static void define_function(Emitter *e, const char *name, Node *node, Node *seco
     line(e, "const auto %s = [&](%sindex batch, index head, index query, index key) {", name,
          node != e->group->anchor->operands[FLASH_KINDS] ? "float score, " : "");
     bool is_rough = e->group->anchor->operands[FLASH_QUERY]->dtype != F32;
-    reader_emit_function(
-        reader_of_formulas(e, (Node *[]){node, second}, second ? 2 : 1, &index, is_rough));
+    Reader *reader =
+        reader_of_formulas(e, (Node *[]){node, second}, second ? 2 : 1, &index, is_rough);
+    reader_emit_function(reader);
     line(e, "};");
+    return reader_weigh(reader);
 }
 
 static const char *spell_pointer(Emitter *e, Node *x, bool written) {
@@ -135,8 +140,8 @@ static const char *spell_source(Emitter *e, const Loop *k, int operand) {
     bool by_queries = operand == FLASH_QUERY || operand == FLASH_GRADIENT;
     bool is_resident = by_queries == (k->role < FLASH_BY_KEYS);
     if (k->on_hopper)
-        return spell_tensor_map(e, x,
-                                is_resident ? k->tiling.groups * GROUP_ROWS : k->tiling.columns);
+        return spell_tensor_map(
+            e, x, is_resident ? k->tiling.groups * FLASH_GROUP_ROWS : k->tiling.columns);
     const char *rows = spell_rows(e, x, false);
     return FORMAT(e, "{%s, int(%s)}", rows, spell_index(e, x->sizes.at[2]));
 }
@@ -165,23 +170,34 @@ static void call_main_loop(Emitter *e, const Loop *k) {
         line(e, "    %s);", spell_rows(e, k->results[k->role >= FLASH_BY_KEYS], true));
 }
 
+/* Returns the weight of the heavier one. */
+static int define_formulas(Emitter *e, const Loop *k) {
+    Node **of = k->of;
+    bool has_slopes = k->role != FLASH_FORWARD;
+    define_function(e, "kind", of[FLASH_KINDS], NULL);
+    define_function(e, "keep", of[FLASH_KEEP], NULL);
+    define_function(e, "seen", of[FLASH_SEEN], has_slopes ? of[FLASH_SEEN_SLOPE] : NULL);
+    return define_function(e, "partial", of[FLASH_PARTIAL],
+                           has_slopes ? of[FLASH_PARTIAL_SLOPE] : NULL);
+}
+
 static const Expr *emit(Emitter *e) {
+    const Target *target = e->ir->session->target;
     Loop k = describe(e);
     Node **of = k.of;
-    bool has_slopes = k.role != FLASH_FORWARD;
     e->kernel->headers[0] = k.on_hopper ? "tile_hopper.cuh" : "tile_warps.cuh";
     e->kernel->headers[1] = "flash.cuh";
     e->kernel->resident = 1;
-    e->kernel->shared_bytes = k.tiling.shared_bytes;
-    e->geometry.across = k.tiling.groups * WARPGROUP + (k.tiling.groups > 1 ? WARPGROUP : WARP);
     e->in_lanes = true;
     body_visit(e->body, k.node);
+    line(e, "bool has_strayed = false;");
+    bool is_heavy = define_formulas(e, &k) > HEAVIEST_WIDE_STEP;
 
+    k.tiling = flash_tiling(
+        target, (TilingNeeds){k.role, of[FLASH_KEY], of[FLASH_VALUE], k.on_hopper, is_heavy});
+    e->kernel->shared_bytes = k.tiling.shared_bytes;
+    e->geometry.across = k.tiling.groups * WARPGROUP + (k.tiling.groups > 1 ? WARPGROUP : WARP);
     define_shape(e, &k);
-    define_function(e, "kind", of[FLASH_KINDS], NULL);
-    define_function(e, "seen", of[FLASH_SEEN], has_slopes ? of[FLASH_SEEN_SLOPE] : NULL);
-    define_function(e, "partial", of[FLASH_PARTIAL], has_slopes ? of[FLASH_PARTIAL_SLOPE] : NULL);
-    define_function(e, "keep", of[FLASH_KEEP], NULL);
     const Expr *const *size = k.rows->sizes.at;
     const char *batches = spell_index(e, size[0]), *rows = spell_index(e, size[2]),
                *columns = spell_index(e, k.columns->sizes.at[2]);
@@ -191,12 +207,13 @@ static const Expr *emit(Emitter *e) {
         batches, rows, columns, spell_number(e->ir->arena, F32, k.node->with.constant),
         spell_buffer(e, of[FLASH_COUNTER], true, false));
     call_main_loop(e, &k);
+    line(e, "if (has_strayed) stop_kernel();");
 
-    const Target *target = e->ir->session->target;
     int per_processor =
         2 * k.tiling.shared_bytes <= target->shared_bytes && k.tiling.groups == 1 ? 2 : 1;
-    const Expr *items = expr_mul(expr_mul(size[0], size[1]),
-                                 schedule_count_blocks(size[2], k.tiling.groups * GROUP_ROWS));
+    const Expr *items =
+        expr_mul(expr_mul(size[0], size[1]),
+                 schedule_count_blocks(size[2], k.tiling.groups * FLASH_GROUP_ROWS));
     return expr_min(items,
                     ir_int(e->ir, (target->emulated ? 2 : target->processors) * per_processor));
 }
