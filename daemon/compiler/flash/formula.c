@@ -119,7 +119,7 @@ static double take_out_scale(const Translation *t, const Node *score) {
             if (node->operands[i] == score)
                 reader = node, reads++;
     double factor = reads == 1 ? factor_of(t->ir, reader, score) : 0;
-    if (!factor)
+    if (!reader || !factor)
         return 1;
     reader->op = OP_SCORE;
     reader->count = 0;

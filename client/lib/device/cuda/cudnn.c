@@ -67,30 +67,31 @@ static void release(Cudnn *l) {
     free(l);
 }
 
-static bool start(Cudnn *l, Error *error) {
+static bool find_functions(Cudnn *l) {
     void *library = libraries_open("cudnn", (const char *[]){"libcudnn.so.9", NULL});
     bool complete = library;
 #define X(type, name) complete = complete && (l->name = dlsym(library, #name));
     FUNCTIONS(X)
 #undef X
-    if (!complete)
-        return error_set(error, ERROR_DEVICE, "convolutions need cuDNN 9: %s", dlerror());
+    return complete;
+}
+
+static Cudnn *open_library(Error *error) {
+    Cudnn *l = calloc(1, sizeof *l);
+    if (!l || !find_functions(l)) {
+        error_set(error, ERROR_DEVICE, "convolutions need cuDNN 9: %s",
+                  l ? dlerror() : "out of memory");
+        free(l);
+        return NULL;
+    }
     int status = l->cudnnCreate(&l->handle);
     status = status ? status : l->cudnnCreateTensorDescriptor(&l->input);
     status = status ? status : l->cudnnCreateTensorDescriptor(&l->out);
     status = status ? status : l->cudnnCreateFilterDescriptor(&l->weight);
     status = status ? status : l->cudnnCreateConvolutionDescriptor(&l->window);
-    return succeeds(l, status, "start", error);
-}
-
-static Cudnn *open_library(Error *error) {
-    Cudnn *l = calloc(1, sizeof *l);
-    if (!l)
-        error_set(error, ERROR_MEMORY, "out of memory");
-    else if (start(l, error))
+    if (succeeds(l, status, "start", error))
         return l;
-    else
-        release(l);
+    release(l);
     return NULL;
 }
 

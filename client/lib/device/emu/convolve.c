@@ -64,8 +64,9 @@ static void add_places(const Convolution *c, Terms t, int d) {
     }
 }
 
-void emu_convolve(const Convolution *c, double *input) {
-    double *weights = widen(c, &c->input, input), *out = widen(c, &c->weight, weights);
+void emu_convolve(const Convolution *c, double *scratch) {
+    double *input = scratch, *weights = widen(c, &c->input, input),
+           *out = widen(c, &c->weight, weights);
     int64_t count = count_of(c, &c->out);
     memset(out, 0, (size_t)count * sizeof *out);
     for (int64_t n = 0; n < c->input.sizes[0]; n++) {
