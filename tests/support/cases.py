@@ -552,6 +552,8 @@ CASES = {
 # Where that is not the arguments' dtype. Eager's hard activations take 1/6 as a float32.
 NARROWEST = {"casts": torch.bfloat16, "promotion": torch.bfloat16}
 NARROWEST_IN_FLOAT64 = NARROWEST | {"hard_activations": torch.float32}
+if torch.cuda.is_available():  # there eager takes a float32's root
+    NARROWEST_IN_FLOAT64["weight_norm"] = torch.float32
 
 
 def narrowest_of(name, dtype):

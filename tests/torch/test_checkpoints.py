@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Counting, leaf
+from support.checks import Counting, leaf, rand
 from support.gradients import check_gradients, direct, same_as_eager, saved_by
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -86,7 +86,11 @@ def test_forward_keeps_within_the_memory_budget():
             x = x + mlp(x, up, down)
         return x.sum()
 
-    args = leaf(64, 16), *(leaf(*sizes) for sizes in [(48, 16), (16, 48)] * 4)
+    weights = [
+        (rand(*sizes, dtype=torch.float64) / 4).requires_grad_()
+        for sizes in [(48, 16), (16, 48)] * 4
+    ]
+    args = leaf(64, 16), *weights
     saved = {}
     for budget in (1, 0.7, 0.3, 0):
         torch.compiler.reset()

@@ -125,8 +125,9 @@ def test_the_limit_holds_where_only_backward_is_recorded():
     model, kept = nn.Sequential(nn.Identity(), nn.Identity(), nn.Linear(8, 8)).to(DEVICE), []
     compiled = graphed(lambda x: model(x).tanh(), cudagraphs="auto", cudagraph_rerecord_limit=0)
     with pytest.warns(GcdWarning, match="static input keeps moving"):
-        for _ in range(4):
+        for _ in range(8):
             compiled(rand(4, 8).requires_grad_()).square().sum().backward()
+            assert model[2].bias.grad.isfinite().all()  # it waits, so that the call can be timed
             assign_data(model, kept)
 
 

@@ -144,7 +144,9 @@ def test_dtensors_infer_on_the_direct_route_and_train_via_aot(own_daemon):
 
 def test_a_wait_comes_just_before_its_result_is_needed(graphs, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:
         x = torch.randn(4, 6, device="cuda" if torch.cuda.is_available() else "cpu")
         torch.compile(overlapping, backend="gcd")(x.requires_grad_(), dist.group.WORLD)

@@ -204,8 +204,16 @@ def test_a_block_mask_that_the_graph_makes(graphs, daemon):
     assert "flash" in launched(graphs, daemon)
 
 
-@pytest.mark.parametrize("rules", [{}, {"gcd.attend": "pytorch"}], ids=["compiled", "by_pytorch"])
-def test_the_lists_of_blocks_have_the_first_say(rules):
+WAYS = {
+    "compiled": {},
+    "by_pytorch": {"op_rules": {"gcd.attend": "pytorch"}},
+    "via_aot": {"route": "aot"},
+    "uncompiled": {"wait": False},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_lists_of_blocks_have_the_first_say(way):
     """A block that is not listed is hidden, and a full one is not masked."""
 
     def ints(*rows):
@@ -216,8 +224,28 @@ def test_the_lists_of_blocks_have_the_first_say(rules):
     meant = Attention(
         mask_mod=lambda b, h, q, k: torch.where(q < 128, (k > 127) & (k % 2 == 0), k < 128)
     )
-    compiled = torch.compile(meant.fused(mask), backend="gcd", options={"op_rules": rules})
-    compare_gradients(compiled, meant.spelled_out, *operands(256, 256, 16))
+    compiled = torch.compile(meant.fused(mask), backend="gcd", options=WAYS[way])
+    size = 24 if way == "uncompiled" else 16  # it must miss
+    compare_gradients(compiled, meant.spelled_out, *operands(256, 256, size))
+
+
+def test_float64_has_its_statistics_in_float64():
+    attention = Attention(capped, causal, with_log_sum=True)
+    q, k, v = operands(20, 20, 16, torch.float64)
+    compiled = torch.compile(attention.fused(attention.block_mask(q, k)), backend="gcd")
+    compare_gradients(compiled, attention.spelled_out, q, k, v)
+
+
+def test_a_symbolic_size_in_score_mod_via_aot():
+    def attention(q):
+        return Attention(lambda score, b, h, i, j: score * math.log(q.shape[2]) + j / q.shape[2])
+
+    def function(q, k, v):
+        return flex_attention(q, k, v, attention(q).score_mod)
+
+    compiled = torch.compile(function, backend="gcd", dynamic=True, options={"route": "aot"})
+    q, k, v = operands(20, 20, 16, F32)
+    compare_gradients(compiled, attention(q).spelled_out, q, k, v)
 
 
 LEARNED = {

@@ -51,6 +51,7 @@ PROVED = {
     "tril": lambda q, k: square(q, True).tril(),
     "triu": lambda q, k: square(q, -torch.inf).triu(1),
     "filled": lambda q, k: square(q, 0.0).masked_fill(k > q, -3e38),
+    "as_for_cudnn": lambda q, k: torch.where(k <= q, 0.0, -65504.0),
     "multiplied": lambda q, k: (1 - (k <= q).float()) * -3e38,
     "a_wide_window": lambda q, k: (k <= q) & (q - k < LENGTH),
     "one_document": lambda q, k: same_document(q, k, k),

@@ -66,7 +66,8 @@ def test_layers_share_a_masks_summary_and_skip_what_it_hides(graphs, daemon):
 @pytest.mark.parametrize("queries", [1, LENGTH])
 def test_a_user_who_names_the_kernels_gets_them(queries, graphs):
     q, k, v = (x.detach() for x in operands(queries, LENGTH, 16))
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):
+    fused = SDPBackend.EFFICIENT_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION
+    with sdpa_kernel([fused, SDPBackend.MATH]):
         check(F.scaled_dot_product_attention, q, k, v, padding()[:1])
     assert applications(graphs, "flash_attention") == applications(graphs, "few_queries") == 0
 
@@ -98,6 +99,12 @@ SPELLINGS = {
         spelled_out(lambda s, m: s / 4 + m),
         lambda: as_bias(MASKS["left_padding"](), LOWEST),
     ),
+    "by_einsum": (
+        lambda q, k, v: torch.einsum(
+            "bhqk,bhkd->bhqd", torch.einsum("bhqd,bhkd->bhqk", q, k / 4).softmax(3), v
+        ),
+        None,
+    ),
     "biased": (spelled_out(lambda s, m: m + s / 4), MASKS["a_bias"]),
 }
 
@@ -113,6 +120,11 @@ def test_a_softmax_of_nothing_is_still_not_a_number(graphs):
     tensors = (x.detach() for x in operands(LENGTH, LENGTH, 16))
     result, *_ = check(SPELLINGS["filled"][0], *tensors, MASKS["left_padding"]())
     assert result.isnan().any() and applications(graphs, "flash_attention") == 1
+
+
+def test_a_softmax_of_nothing_spoils_no_gradient_of_a_query_or_a_key():
+    function, (q, k, v) = SPELLINGS["filled"][0], operands(LENGTH, LENGTH, 16)
+    check_gradients(function, q, k, v.detach(), MASKS["left_padding"]())
 
 
 def with_weights(q, k, v, _):

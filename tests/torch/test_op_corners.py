@@ -4,6 +4,7 @@ plan, and the arguments that a rule leaves to PyTorch."""
 import pytest
 import torch
 import torch.nn.functional as F
+from support.cases import narrowest_of
 from support.checks import DEVICE, Counting, check, leaf, rand, tensor
 from support.gradients import check_gradients, compare_gradients, whole
 
@@ -75,7 +76,8 @@ ANY_SIZE = {
 def test_one_plan_serves_other_sizes(name):
     compiled, counts = whole(ANY_SIZE[name], dynamic=True), Counting()
     for shape in ((2, 8, 6, 10), (3, 8, 13, 5)):
-        compare_gradients(compiled, ANY_SIZE[name], leaf(*shape))
+        narrowest = narrowest_of(name, torch.float64)
+        compare_gradients(compiled, ANY_SIZE[name], leaf(*shape), narrowest=narrowest)
     assert (counts["direct"], counts["opaque_steps"]) == (1, 0)
 
 

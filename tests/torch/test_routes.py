@@ -287,3 +287,12 @@ def test_unique_of_nothing():
         return torch.unique(x, dim=1, return_inverse=True), x.unique_consecutive(True, dim=1)
 
     check(function, rand(5, 0, 5), opaque=None)
+
+
+def test_a_question_about_the_gpu_is_a_constant():
+    def function(x):
+        if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:
+            x = x.cos()
+        return x.sin() if torch._C._get_flash_sdp_enabled() else x
+
+    check_gradients(function, rand(4, 4).requires_grad_())

@@ -37,7 +37,9 @@ def test_an_unchanged_script_agrees_with_eager(script, package, graphs, tmp_path
         pytest.skip(f"{package} is not installed")
     path = ROOT / f"tests/scripts/{script}.py"
     assert "gcd" not in path.read_text()
-    environment = os.environ | {"GCD_DEFAULT": "1", "OMP_NUM_THREADS": "1"}
+    # accelerate allows TF32 when it first sees torch.compile, and so only in one of the runs.
+    settings = {"GCD_DEFAULT": "1", "OMP_NUM_THREADS": "1", "NVIDIA_TF32_OVERRIDE": "0"}
+    environment = os.environ | settings
     subprocess.run([sys.executable, "-c", TWICE, path], cwd=tmp_path, env=environment, check=True)
     stats = json.loads((tmp_path / "stats").read_text())
     assert stats["direct"] >= graphs

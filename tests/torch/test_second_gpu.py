@@ -48,7 +48,8 @@ assert torch_gcd.stats()["cudagraph_replays"] > 0
 """
 
 
-def test_the_plan_runs_on_its_gpu_and_the_users_code_sees_the_current_one(tmp_path):
+def test_the_plan_runs_on_its_gpu_and_the_users_code_sees_the_current_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     driver = fakes.build("daemon/fake_driver.c", tmp_path / "libcuda.so.1")
     pytorch = Path(torch.__file__).parent / "lib/libtorch_cpu.so"
     shim = fakes.build("torch/fake_shim.c", tmp_path / "libshim.so", driver, pytorch)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.checks import DEVICE, Counting, leaf, rand
 from support.gradients import direct, same_as_eager, whole
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.testing._internal.two_tensor import TwoTensor
 from torch_gcd import GcdWarning
 from torchao import float8, quantization
@@ -124,3 +125,12 @@ def test_replacing_a_tensor_inside_an_input_runs_uncompiled(monkeypatch):
     with pytest.warns(GcdWarning, match="replaces a tensor inside"):
         y = whole(lambda x: replace(x), "auto")(x)
     torch.testing.assert_close([x.a, y.a, y.b], [a * 2, a * 2 + 1, b + 1])
+
+
+def test_integers_are_multiplied_as_quantized_tensors_do_it():
+    @torch.compiler.allow_in_graph
+    def multiply(a, b):
+        return out_dtype(torch.ops.aten.mm.default, torch.int32, a, b)
+
+    a, b = rand(32, 16, dtype=torch.int8), rand(16, 16, dtype=torch.int8).T
+    assert torch.equal(direct(lambda a, b: multiply(a, b) + 1)(a, b), multiply(a, b) + 1)

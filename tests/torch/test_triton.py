@@ -291,7 +291,7 @@ def test_autotuning_leaves_no_trace_and_comes_before_the_capture(dynamic):
     trials, counts = [], Counting()
     compiled = graphed(accumulator(trials), dynamic)
     for shape in [(6, 8), (5, 7)]:
-        for _ in range(4):
+        for _ in range(8):
             x, y = matrix(*shape), matrix(*shape)
             torch.testing.assert_close(compiled(x, y), x + y * 2 + 1)
     assert len(trials) == 4 and counts["cudagraph_replays"] >= 2 and counts["via_aot"] == 0

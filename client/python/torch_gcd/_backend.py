@@ -12,6 +12,7 @@ from torch_gcd import _daemon, _stats
 from torch_gcd._assembly import Parts, assemble
 from torch_gcd._dynamo.aliases import refuse_overlapping_owners
 from torch_gcd._dynamo.corrections import correct
+from torch_gcd._dynamo.flex import spell_out_flex
 from torch_gcd._dynamo.inference import WithRegions, restate_regions
 from torch_gcd._dynamo.limits import inner_outputs, refuse_escaping_tangents
 from torch_gcd._dynamo.nodes import device_of
@@ -53,7 +54,7 @@ def gcd(
         watcher.finish(cause := GcdError("the graph has no GPU tensor, and GCD_TARGET is not emu"))
         fall_back(cause, warn=False)
         _mention_cpu_graphs()
-        return module.forward
+        return spell_out_flex(module).forward
     regions = restate_regions(module)
     try:
         with regions.begun() if regions else nullcontext():
@@ -65,7 +66,7 @@ def gcd(
     except Exception as error:
         watcher.finish(error)
         fall_back(error, is_fatal=cache_use() == "require")
-        function = module.forward
+        function = spell_out_flex(module).forward
     return WithRegions(regions, function) if regions else function
 
 
@@ -95,7 +96,8 @@ def _compile(
     if is_twice:
         compiled = differentiable_twice(module, compiled, device, options.op_rules)
     watcher.finish(None)
-    parts = Parts(compiled, module.forward, inner_outputs(module.graph), device, names)
+    uncompiled = spell_out_flex(module).forward
+    parts = Parts(compiled, uncompiled, inner_outputs(module.graph), device, names)
     return assemble(parts, pending)
 
 
@@ -114,7 +116,7 @@ def _route(
         log.info("gcd: going through AOTAutograd: %s", departure)
         if compilation.watcher.on_departure(departure):
             _daemon.count_departure(departure.reason)
-    compiled = compilation.via_aot(module, inputs)
+    compiled = compilation.via_aot(spell_out_flex(module), inputs)
     _stats.add("via_aot")
     return compiled
 

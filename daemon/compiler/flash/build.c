@@ -119,8 +119,10 @@ static void gather_operands(Pullback *d, Pull *pull) {
     operands[FLASH_LOG_TOTAL] = of[LOG_TOTAL];
     Node *terms = mul(d, widen(d, d->g), widen(d, of[OUTPUT]));
     Node *shift = ir_squeeze(d->ir, ir_reduce(d->ir, OP_ADD, terms, 1u << 3), 1u << 3);
+    shift = pull->log_sum_gradient ? op2(d, OP_SUB, shift, pull->log_sum_gradient) : shift;
+    /* The output of a query that sees nothing may be NaN, which a hidden score must not get. */
     operands[FLASH_SHIFT] =
-        pull->log_sum_gradient ? op2(d, OP_SUB, shift, pull->log_sum_gradient) : shift;
+        where(d, opk(d, OP_EQ, of[LOG_TOTAL], INFINITY), like(d, shift, 0), shift);
 }
 
 static Node *add_backward(Pullback *d, Pull *pull, FlashRole role, const Node *varied) {

@@ -10,6 +10,10 @@
 enum { FLASH_SPAN = 128 };                     /* a square's side */
 enum { KIND_HIDDEN, KIND_PARTIAL, KIND_SEEN }; /* as in kernels/stream.cuh */
 
+/* Masks are often finite: PyTorch gives cuDNN -65504 for false. Such a key has no weight, unless
+ * its query has no key with over half that bias. */
+#define FLASH_FAINT (-60000.0)
+
 /* A FLASH's `position`, with its results. Its `constant` is the scale. */
 typedef enum {
     FLASH_FORWARD,    /* the output, and the two statistics of kernels/flash.cuh */
@@ -93,6 +97,8 @@ void flash_place_operands(Ir *ir);
 
 /* The scaled product of a query and a key. */
 Node *flash_score(Ir *ir, const Flash *flash);
+/* Whether each of its elements follows from the same one of each operand, in row-major order. */
+bool flash_is_elementwise(const Node *node);
 /* The first of x's ancestors, through pointwise nodes, that is accepted; or NULL. */
 Node *flash_find_product(Node *x, bool (*accepts)(const Node *node));
 /* Makes `seen` of x, in which `product` is the unscaled score, and sets the scale. False unless x
@@ -141,6 +147,7 @@ typedef struct {
     const Node *key, *value;
     bool on_hopper;
     bool is_heavy; /* the formulas are, so a step is to have few copies of them */
+    bool is_plain; /* they only hide scores, and so need few registers */
 } TilingNeeds;
 
 Tiling flash_tiling(const Target *target, TilingNeeds needs);

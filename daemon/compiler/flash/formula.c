@@ -13,8 +13,7 @@ Node *flash_score(Ir *ir, const Flash *flash) {
     return ir_add(ir, (Node){OP_SCORE, F32, flash_score_sizes(flash), .with.position = ir->call});
 }
 
-/* Whether each of its elements follows from the same one of each operand, in row-major order. */
-static bool is_elementwise(const Node *node) {
+bool flash_is_elementwise(const Node *node) {
     if (node->op != OP_VIEW)
         return ir_class(node) == CLASS_POINTWISE || node->op == OP_RESHAPE ||
                node->op == OP_DETACH || (node->op == OP_DERIVED && !node->with.backward);
@@ -39,7 +38,7 @@ static Node *search(Node *x, bool (*accepts)(const Node *node), int *budget) {
     if (accepts(x))
         return x;
     Node *found = NULL;
-    for (int i = 0; !found && i < x->count && is_elementwise(x) && (*budget)-- > 0; i++)
+    for (int i = 0; !found && i < x->count && flash_is_elementwise(x) && (*budget)-- > 0; i++)
         found = search(x->operands[i], accepts, budget);
     return found;
 }
@@ -84,8 +83,8 @@ static Node *translate(Translation *t, Node *node, int depth) {
     Node **twin = &t->twins[node->id - t->product->id];
     if (*twin)
         return *twin;
-    t->has_failed |= !is_elementwise(node) || dtype_is_float8(node->dtype) || depth > MOST_NODES ||
-                     t->made.count > MOST_NODES;
+    t->has_failed |= !flash_is_elementwise(node) || dtype_is_float8(node->dtype) ||
+                     depth > MOST_NODES || t->made.count > MOST_NODES;
     Node **operands = NEW_ARRAY(ir->arena, Node *, (size_t)node->count);
     for (int i = 0; i < node->count && !t->has_failed; i++)
         operands[i] = translate(t, node->operands[i], depth + 1);

@@ -5,10 +5,6 @@
 #include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/ir/formula.h"
 
-/* Masks are often finite: PyTorch gives cuDNN -65504 for false. Such a key has no weight, unless
- * its query has no key with over half that bias. */
-static const double FAINT = -60000;
-
 enum { QUERIES = 2, KEYS = 3, MOST_VISITS = 1000 };
 
 typedef struct {
@@ -84,9 +80,9 @@ static Node *summarize(const Maker *m, Node *bias) {
     bias = ir_detach(m->ir, without_repeats(m->ir, bias));
     Node *most = reduce_spans(m, OP_MAX, bias, KEYS);
     Node *is_biased = opk(m, OP_NE, reduce_spans(m, OP_MAX, op1(m, OP_ABS, bias), KEYS), 0);
-    Node *has_key = kop(m, OP_LT, FAINT / 2, ir_reduce(m->ir, OP_MAX, most, 1u << KEYS));
+    Node *has_key = kop(m, OP_LT, FLASH_FAINT / 2, ir_reduce(m->ir, OP_MAX, most, 1u << KEYS));
     Node *is_hidden = op2(m, OP_OR, opk(m, OP_EQ, most, -INFINITY),
-                          op2(m, OP_AND, opk(m, OP_LE, most, FAINT), has_key));
+                          op2(m, OP_AND, opk(m, OP_LE, most, FLASH_FAINT), has_key));
     Node *partial = ir_constant(m->ir, I32, (Dims){0}, (Number){KIND_PARTIAL});
     Node *of_rows = where(m, is_hidden, like(m, partial, KIND_HIDDEN),
                           where(m, is_biased, partial, like(m, partial, KIND_SEEN)));

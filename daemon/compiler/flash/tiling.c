@@ -20,8 +20,10 @@ static int row_bytes(const Node *x) {
 static int most_columns(TilingNeeds n) {
     int keys = round_up(n.key->sizes.at[3]->min, 64),
         values = round_up(n.value->sizes.at[3]->min, 64);
-    bool has_room = n.role == FLASH_FORWARD ? keys + values <= 256 && values <= 128
-                                            : n.role == FLASH_BY_QUERIES && keys <= 64;
+    int largest = keys > values ? keys : values, spare = n.is_plain && n.on_hopper ? 64 : 0;
+    bool has_room = n.role == FLASH_FORWARD      ? keys + values <= 256 && values <= 128
+                    : n.role == FLASH_BY_QUERIES ? keys <= 64 || largest <= 64 + spare
+                                                 : n.role == FLASH_BY_KEYS && largest <= spare;
     return (has_room && !n.is_heavy ? 2 : 1) * (n.on_hopper ? 64 : n.key->dtype == F32 ? 16 : 32);
 }
 

@@ -10,6 +10,9 @@
 enum {
     SHORTEST = 128, /* of the queries and the keys; a step is about that large */
     MOST_SHORT_SCORES = 1 << 23,
+    /* On an H200 our kernels are ahead of cuDNN's for this head, from about this many keys. */
+    QUICKEST_HEAD = 128,
+    LONG_KEYS = 2048,
 };
 
 static bool is_worthwhile(Ir *ir, const Flash *flash) {
@@ -36,7 +39,8 @@ static bool beats_library(Ir *ir, const Flash *flash, const Node *step) {
         return false;
     if (plan_library_draws(library))
         return (step->count > 3 || is_short) && library->reals[0] < 1 && find_seed(ir);
-    return step->count > 3;
+    return step->count > 3 ||
+           (expr_is(flash->key->sizes.at[3], QUICKEST_HEAD) && expr_hint(scores.at[3]) > LONG_KEYS);
 }
 
 /* `derived` states the derivative of the step's result, by its query, key and value. */
@@ -74,12 +78,16 @@ static Node *transposed(Ir *ir, Node *x) {
                : ir_view(ir, x->operands[0], view->sizes, map_compose(view->with.map, x->with.map));
 }
 
+static bool keeps_weights(const Node *x) {
+    if (x->op == OP_CAST)
+        return dtype_is_float(x->operands[0]->dtype) && !dtype_is_float8(x->dtype);
+    return x->op == OP_RESHAPE || (x->op == OP_VIEW && flash_is_elementwise(x));
+}
+
 /* The softmax that gives the weights, if nothing else reads them. */
 static Node *find_softmax(Node *weights, const int *readers) {
     Node *x = weights;
-    while (readers[x->id] == 1 &&
-           (x->op == OP_RESHAPE || (x->op == OP_CAST && dtype_is_float(x->operands[0]->dtype) &&
-                                    !dtype_is_float8(x->dtype))))
+    while (readers[x->id] == 1 && keeps_weights(x))
         x = x->operands[0];
     int rank = x->sizes.rank;
     bool is_it = readers[x->id] == 1 && rank >= 2 && formula_is_softmax(x, rank - 1) &&

@@ -4,12 +4,10 @@
 #include <float.h>
 
 #include "common/plan/plan.h"
+#include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/ir/known.h"
 #include "daemon/compiler/lower/rule.h"
 #include "daemon/compiler/passes/passes.h"
-
-/* A bias at or below this leaves a key no weight beside one without. */
-static const double HIDING = -1e30;
 
 /* Only the graph's own broadcast counts, since that sums the copies' gradients too. */
 static Node *each_head_once(Ir *ir, Node *x) {
@@ -76,7 +74,7 @@ static void drop_mask(Ir *ir, Node *step) {
     bool is_causal = keeps_hidden(step->with.library) && last > 0 && queries == keys &&
                      mask->sizes.at[last - 1] == queries && mask->sizes.at[last] == keys &&
                      known_by_test(&bias, expr_sub(index.at[last - 1], index.at[last])) &&
-                     bias.no <= HIDING;
+                     bias.no <= FLASH_FAINT;
     if (!(is_causal || known_is_constant(bias)) || bias.yes != 0 ||
         !session_applies(ir->session, PASS_LEAN_ATTENTION, step->call))
         return;

@@ -193,8 +193,9 @@ static const Expr *emit(Emitter *e) {
     line(e, "bool has_strayed = false;");
     bool is_heavy = define_formulas(e, &k) > HEAVIEST_WIDE_STEP;
 
-    k.tiling = flash_tiling(
-        target, (TilingNeeds){k.role, of[FLASH_KEY], of[FLASH_VALUE], k.on_hopper, is_heavy});
+    bool only_hides = is_plain(&k, of[FLASH_PARTIAL]) && of[FLASH_KEEP]->op == OP_CONSTANT;
+    k.tiling = flash_tiling(target, (TilingNeeds){k.role, of[FLASH_KEY], of[FLASH_VALUE],
+                                                  k.on_hopper, is_heavy, only_hides});
     e->kernel->shared_bytes = k.tiling.shared_bytes;
     e->geometry.across = k.tiling.groups * WARPGROUP + (k.tiling.groups > 1 ? WARPGROUP : WARP);
     define_shape(e, &k);

@@ -35,11 +35,12 @@ def _copy_expanded_operand(node: torch.fx.Node) -> bool:
 
 
 def _keep_channels_last(node: torch.fx.Node) -> bool:
-    """Upsampling in three dimensions is traced with a row-major result."""
+    """Upsampling is traced with a row-major result in three dimensions, and on a GPU if there are
+    few channels."""
     if name_of(node) != "interpolate" and "upsample" not in name_of(node):
         return False
     layout = memory_format_of(example(argument(node, 0, "input")))
-    if layout != torch.channels_last_3d or example(node).is_contiguous(memory_format=layout):
+    if layout == torch.contiguous_format or example(node).is_contiguous(memory_format=layout):
         return False
     with node.graph.inserting_after(node):
         kept = node.graph.call_method("contiguous", (node,), {"memory_format": layout})

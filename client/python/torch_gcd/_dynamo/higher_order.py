@@ -6,6 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from torch_gcd._dynamo.flex import attend_flexibly
+from torch_gcd._errors import NotDirect
+from torch_gcd._graph.flex import ATTEND
+from torch_gcd._graph.rules import has_rule
 from torch_gcd._graph.trees import leaves
 from torch_gcd._private.dynamo import (
     APPLY_FUNCTION,
@@ -22,7 +26,6 @@ class Recorder(Protocol):
 
     def run(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any: ...
     def recomputing(self, contexts: Callable[[], Any] | None) -> AbstractContextManager[None]: ...
-    def attend(self, bodies: list[torch.fx.GraphModule], args: Sequence[Any]) -> Any: ...
     def apply_function(
         self, bodies: list[torch.fx.GraphModule], args: Sequence[Any], constant: Container[int]
     ) -> Any: ...
@@ -62,7 +65,10 @@ def _has_flat_bodies(node: torch.fx.Node) -> bool:
 
 
 def _record_flex(recorder: Recorder, bodies: Bodies, args: Any, kwargs: Any) -> Any:
-    return recorder.attend(bodies, args)
+    query, key, value, block_mask, *rest = args
+    if not has_rule(ATTEND):
+        raise NotDirect("higher_order_op", "flex_attention")
+    return attend_flexibly(query, key, value, bodies[0], (*block_mask[:-1], bodies[1]), *rest)
 
 
 HANDLERS: dict[Any, Handler] = {

@@ -69,9 +69,10 @@ def _export(run: StatefulRun, inputs: list[torch.Tensor], specs: list[dict[int, 
     except GcdError:
         raise
     except Exception as error:
-        line = users_line(
-            [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
-        )
+        frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
+        line = users_line(frames)
+        if any("/triton/runtime/" in file for file, _ in frames):
+            raise GcdError(f"the Triton kernel{line} needs PyTorch") from error
         names = list(run.call.inputs)
         cause = re.sub(r"L\['inputs'\]\[(\d+)\]", lambda found: names[int(found[1])], str(error))
         raise GcdError(f"torch.export cannot trace the model{line}: {cause}") from error

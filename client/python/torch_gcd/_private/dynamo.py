@@ -30,6 +30,16 @@ ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
 HARMLESS_CALLS = (torch._C._log_api_usage_once, torch._check, torch._assert)
 
+# Dynamo leaves these in the graph, though it has taken their answers for constants.
+QUERIES = (
+    torch.cuda.get_device_capability,
+    torch.backends.cuda.is_flash_attention_available,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+)
+
 # What a call of vmap becomes, with the change that each makes to the depth.
 VMAP_CALLS = {
     predispatch.lazy_load_decompositions: 0,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions
+from torch._higher_order_ops.out_dtype import out_dtype, out_dtype_dense
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -63,3 +64,12 @@ def expand_composite(
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     with mode:
         return op.decompose(*args, **kwargs)
+
+
+def expand_out_dtype_under(kind: type[TorchDispatchMode]) -> None:
+    """It is the higher-order op by which quantized tensors multiply integers."""
+
+    @out_dtype.py_impl(kind)
+    def expand(mode: TorchDispatchMode, *args: Any) -> Any:
+        with mode:
+            return out_dtype_dense(*args)

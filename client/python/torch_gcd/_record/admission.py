@@ -22,6 +22,7 @@ from torch_gcd._private.dynamo import (
     EXIT_AUTOCAST,
     FLEX_ATTENTION,
     HARMLESS_CALLS,
+    QUERIES,
     SET_GRAD_ENABLED,
     VMAP_CALLS,
 )
@@ -68,9 +69,9 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _is_shape(node: Any) -> bool:
-    """Whether it gives a tensor's sizes or strides, some of which may be plain integers."""
-    return getattr(node, "op", None) == "call_method" and node.target in ("size", "stride")
+def _gives_numbers(node: Any) -> bool:
+    """Such as a tensor's sizes or strides, some of which may be plain integers."""
+    return getattr(node, "target", None) in ("size", "stride", *QUERIES)
 
 
 def is_pure(node: torch.fx.Node) -> bool:
@@ -82,9 +83,9 @@ def is_pure(node: torch.fx.Node) -> bool:
         return False
     if node.op == "call_method":
         return isinstance(example(node.args[0]), torch.Tensor | Symbolic)
-    if target is operator.getitem and (handler_of(node.args[0]) or _is_shape(node.args[0])):
+    if target is operator.getitem and (handler_of(node.args[0]) or _gives_numbers(node.args[0])):
         return True
-    if target in (operator.setitem, itself) or target in HARMLESS_CALLS:
+    if target in (operator.setitem, itself, *HARMLESS_CALLS, *QUERIES):
         return True
     gives = any(isinstance(v, torch.Tensor | Symbolic) for v in leaves(example(node)))
     takes = _tensors([example(other) for other in node.all_input_nodes])

@@ -24,6 +24,7 @@ from torch_gcd._private.ops import (
     TorchDispatchMode,
     backward_definitions,
     expand_composite,
+    expand_out_dtype_under,
 )
 from torch_gcd._private.symbols import Symbolic
 from torch_gcd._private.tensors import PLAIN_TENSOR_TYPES, is_fake
@@ -236,6 +237,7 @@ class Dispatcher(TorchDispatchMode):
             return False
         if not any(map(is_differentiable, leaves(result))) or torch.Tag.inplace_view in op.tags:
             return False
+        result = result[0] if has_flag(op, "tokens") and isinstance(result, tuple) else result
         tensors = [leaf for leaf in leaves((arguments, result)) if isinstance(leaf, torch.Tensor)]
         is_foreign = not all(map(self.graph.is_native, tensors))
         return is_foreign or (not op.is_view and (way is Way.PYTORCH or op in self.refused))
@@ -311,3 +313,4 @@ class Dispatcher(TorchDispatchMode):
 
 
 LAUNCH_KERNEL.py_impl(Dispatcher)(record_launch)
+expand_out_dtype_under(Dispatcher)

@@ -28,7 +28,6 @@ from torch_gcd._record.admission import admit
 from torch_gcd._record.checks import refuse_none_for_a_function, refuse_other_types
 from torch_gcd._record.conventions import clamps_are_strict
 from torch_gcd._record.dispatcher import Dispatcher
-from torch_gcd._record.flex import record_flex
 from torch_gcd._record.functions import apply_function
 from torch_gcd._record.memo import Memo
 from torch_gcd._record.policies import Policy
@@ -140,9 +139,6 @@ class _Recorder:
         d.region, d.policy = d.region or self.regions, Policy(contexts) if contexts else None
         yield
         d.region, d.policy = outer
-
-    def attend(self, bodies: list[torch.fx.GraphModule], args: Sequence[Any]) -> Any:
-        return record_flex(bodies, args)
 
     def apply_function(
         self, bodies: list[torch.fx.GraphModule], args: Sequence[Any], constant: Container[int]

@@ -1,15 +1,14 @@
-"""Records flex_attention. Its two bodies take one score each, and are mapped over all of them."""
+"""flex_attention in terms of ops. Its bodies take one score each, and are mapped over them all."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torch_gcd._errors import NotDirect
 from torch_gcd._graph.flex import ATTEND, SCORES
-from torch_gcd._graph.rules import has_rule
+from torch_gcd._private.dynamo import FLEX_ATTENTION
 
 _NO_BLOCKS = 1 << 30  # the size of the one block of a call that has no BlockMask
 
@@ -48,20 +47,36 @@ def _laid_out_like(output: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
     return output.permute(order).contiguous().permute([order.index(d) for d in range(4)])
 
 
-def record_flex(bodies: Sequence[Callable[..., Any]], args: Sequence[Any]) -> Any:
-    *operands, block_mask, scale, _, for_scores, for_mask = args
+def attend_flexibly(*args: Any) -> Any:
+    """It takes the arguments of PyTorch's higher-order op."""
+    *operands, score_mod, block_mask, scale, _, for_scores, for_mask = args
     query, key, value = map(_cast_for_autocast, operands)
-    if not has_rule(ATTEND) or not query.dtype == key.dtype == value.dtype:
-        raise NotDirect("higher_order_op", "flex_attention")
     lists = [x for x in block_mask[2:6] if x is not None]
     block = [int(size) for size in block_mask[-3:-1]]
     scores = SCORES(query, key) * scale
     indices = [torch.arange(size, device=query.device) for size in scores.shape]
     with _IndexingByTensors():
-        scores = _over_scores(bodies[0], 1, len(for_scores))(scores, *indices, *for_scores)
-        mask = _over_scores(bodies[1], 0, len(for_mask))(*indices, *for_mask)
+        scores = _over_scores(score_mod, 1, len(for_scores))(scores, *indices, *for_scores)
+        mask = _over_scores(block_mask[-1], 0, len(for_mask))(*indices, *for_mask)
     if block == [_NO_BLOCKS, _NO_BLOCKS] and block_mask[:2] == (1, 1):
         mask, block, lists = None, [], []
     scores = scores.to(torch.promote_types(query.dtype, torch.float32))
     output, log_sum, top = ATTEND(scores, value, mask, block, lists)
-    return _laid_out_like(output, query), log_sum / math.log(2), top.detach() / math.log(2)
+    log_sum, top = (x / math.log(2) for x in (log_sum, top.detach()))
+    return _laid_out_like(output, query), log_sum, top
+
+
+def spell_out_flex(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """For where PyTorch runs the graph. Its own op would ignore a BlockMask's lists of blocks."""
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            nodes = [node for node in part.graph.nodes if node.target is FLEX_ATTENTION]
+            for node in nodes:
+                with part.graph.inserting_before(node):
+                    spelled = part.graph.call_function(attend_flexibly, node.args)
+                spelled.meta = node.meta
+                node.replace_all_uses_with(spelled)
+                part.graph.erase_node(node)
+            if nodes:
+                part.recompile()
+    return module
