@@ -49,6 +49,7 @@ common_sources = files(
   'common/graph/print.c',
   'common/graph/validate.c',
   'common/log.c',
+  'common/plan/choices.c',
   'common/plan/library.c',
   'common/plan/print.c',
   'common/plan/steps.c',
@@ -71,6 +72,7 @@ daemon_sources = files(
   'daemon/build/builds.c',
   'daemon/build/dry_runs.c',
   'daemon/build/kernels.c',
+  'daemon/build/verdicts.c',
   'daemon/cache/counters.c',
   'daemon/cache/database.c',
   'daemon/cache/difference.c',
@@ -121,7 +123,7 @@ common = declare_dependency(
   dependencies: [protobuf, system],
 )
 compiler = declare_dependency(
-  link_with: static_library('compiler', compiler_sources, dependencies: common),
+  link_with: static_library('compiler', compiler_sources, dependencies: [common, sodium]),
   dependencies: common,
 )
 client_needs = [common, jansson, sodium]

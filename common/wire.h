@@ -16,7 +16,7 @@ enum {
     ALIGNMENT = 16,         /* bytes; what Parameter.aligned promises */
     NARROW_LIMIT = 1 << 30, /* the largest extent that kernels index in 32 bits */
     FEW_ROWS = 16,          /* up to which products and attention have kernels of their own */
-    MAX_TENSOR_MAPS = 4,    /* of one launch */
+    MAX_TENSOR_MAPS = 12,   /* of one launch */
     MAX_PARAMETERS = 512,   /* of one kernel: 4 KiB */
     MAX_TABLE_WORDS = 4000, /* in the table of a launch with several parts: under 32 KiB */
 };

@@ -64,6 +64,12 @@ DEVICE float quick_exp2(float x) {
     return x;
 }
 
+// Within 1 unit in the last place, and 0 in place of a subnormal.
+DEVICE float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // The value that thread `source` of this warp passes. All 32 must call it.
 template <class T>
 DEVICE T shuffle(T value, int source) {

@@ -44,6 +44,7 @@ MATH(copysign, TWO) MATH(fma, THREE)
 // clang-format on
 
 #define quick_exp2 exp2f
+#define quick_reciprocal(x) (1 / (x))
 #define rsqrtf(x) float(1 / sqrt(double(x)))
 #define rsqrt(x) (1 / sqrt(x))
 

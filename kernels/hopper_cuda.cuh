@@ -69,34 +69,45 @@ DEVICE void pin(unsigned &x) {
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64 SUMS_16(0), SUMS_16(16)
 #define SUMS_128 SUMS_64, SUMS_16(32), SUMS_16(48)
+#define SUMS_192 SUMS_128, SUMS_16(64), SUMS_16(80)
+#define SUMS_256 SUMS_192, SUMS_16(96), SUMS_16(112)
 #define TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
 #define NAMES_64 "{" TEN() TEN(1) TEN(2) "%30, %31}, "
-#define NAMES_128 "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, "
-#define WGMMA_OF(type, n, rest, ...) \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " " NAMES_##n rest \
+#define SIXTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+#define NAMES_128 "{" SIXTY "%60, %61, %62, %63}, "
+#define NAMES_192 "{" SIXTY TEN(6) TEN(7) TEN(8) "%90, %91, %92, %93, %94, %95}, "
+#define NAMES_256 "{" SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
+#define WGMMA_OF(type, n, flag, rest, ...) \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " flag ", 0;" \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " " NAMES_##n rest "; }" \
                  : SUMS_##n : __VA_ARGS__)
 #define WGMMA(...) \
     do { if constexpr (IS_SAME<T, bf16>) WGMMA_OF("bf16", __VA_ARGS__); else WGMMA_OF("f16", __VA_ARGS__); } while (0)
 // clang-format on
 
-// C[64, N] = A[64, 16] x B[N, 16] transposed, added to C if ADDS. N is 64 or 128. Each warp has 16
-// rows of C, which lie as those of N / 8 calls of multiply_add(). See describe() in tile_hopper.cuh
-// for a and b.
-template <class T, int N, bool ADDS>
-DEVICE void start_product(float *c, u64 a, u64 b) {
+// C[64, N] = A[64, 16] x B[16, N], added to C if `adds`. N is a multiple of 64, up to 256. Each
+// warp has 16 rows of C, which lie as those of N / 8 calls of multiply_add(). The sum runs along
+// the rows of an operand's Tile, or else DOWN its columns. See describe() in tile_hopper.cuh.
+template <class T, int N, bool A_DOWN = false, bool B_DOWN = false>
+DEVICE void start_product(float *c, u64 a, u64 b, bool adds) {
+#define OPERANDS "l"(a), "l"(b), "r"(int(adds)), "n"(int(A_DOWN)), "n"(int(B_DOWN))
     if constexpr (N == 64)
-        WGMMA(64, "%32, %33, %34, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADDS)));
+        WGMMA(64, "%34", "%32, %33, adds, 1, 1, %35, %36", OPERANDS);
+    else if constexpr (N == 128)
+        WGMMA(128, "%66", "%64, %65, adds, 1, 1, %67, %68", OPERANDS);
+    else if constexpr (N == 192)
+        WGMMA(192, "%98", "%96, %97, adds, 1, 1, %99, %100", OPERANDS);
     else
-        WGMMA(128, "%64, %65, %66, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADDS)));
+        WGMMA(256, "%130", "%128, %129, adds, 1, 1, %131, %132", OPERANDS);
 }
 
 // C[64, N] += A[64, 16] x B[16, N], where a is as for multiply_add().
 template <class T, int N>
 DEVICE void start_product(float *c, const unsigned *a, u64 b) {
     if constexpr (N == 64)
-        WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+        WGMMA(64, "1", "{%32, %33, %34, %35}, %36, adds, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]),
               "r"(a[3]), "l"(b));
     else
-        WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+        WGMMA(128, "1", "{%64, %65, %66, %67}, %68, adds, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]),
               "r"(a[3]), "l"(b));
 }

@@ -70,20 +70,20 @@ float element_of(u64 description, unsigned line, unsigned k) {
     return unpack(*reinterpret_cast<const T *>(dynamic + swizzled(address)));
 }
 
-template <class T, int N, bool IS_SHARED>
+template <class T, int N, bool IS_SHARED, bool A_DOWN, bool B_DOWN>
 void finish_product(const StartedProduct &p) {
     const unsigned first_row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
     float a[2][16];
     for (unsigned i = 0; i < 32; i++)
         a[i / 16][i % 16] =
-            IS_SHARED ? element_of<T, true>(p.a, first_row + i / 16 * 8, i % 16)
+            IS_SHARED ? element_of<T, !A_DOWN>(p.a, first_row + i / 16 * 8, i % 16)
                       : unpack(T{(unsigned short)(p.rows[i / 16][i % 16 / 2] >> i % 2 * 16)});
     for (unsigned j = 0; j < N / 4; j++) {
         float *c = p.c + j / 2 * 4 + j % 2;
         double upper = p.adds ? c[0] : 0, lower = p.adds ? c[2] : 0;
         for (unsigned k = 0; k < 16; k++) {
             const double b =
-                element_of<T, IS_SHARED>(p.b, j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
+                element_of<T, !B_DOWN>(p.b, j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
             upper += a[0][k] * b, lower += a[1][k] * b;
         }
         c[0] = float(upper), c[2] = float(lower);
@@ -126,16 +126,17 @@ void wait_for_products() {
     own.count = left;
 }
 
-template <class T, int N, bool ADDS>
-void start_product(float *c, u64 a, u64 b) {
-    add_started({finish_product<T, N, true>, c, a, b, {}, ADDS});
+template <class T, int N, bool A_DOWN = false, bool B_DOWN = false>
+void start_product(float *c, u64 a, u64 b, bool adds) {
+    add_started({finish_product<T, N, true, A_DOWN, B_DOWN>, c, a, b, {}, adds});
 }
 
 template <class T, int N>
 void start_product(float *c, const unsigned *a, u64 b) {
     Pack<unsigned, 4> all[32];
     share_in_warp(all, {a[0], a[1], a[2], a[3]});
-    StartedProduct &product = add_started({finish_product<T, N, false>, c, 0, b, {}, true});
+    StartedProduct &product =
+        add_started({finish_product<T, N, false, false, true>, c, 0, b, {}, true});
     for (unsigned i = 0; i < 16; i++)
         product.rows[i % 2][i / 2] =
             all[threadIdx.x % 32 / 4 * 4 + i / 2 % 4].at[i % 2 + i / 8 * 2];

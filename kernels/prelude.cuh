@@ -197,6 +197,11 @@ DEVICE float quick_exp(float x) {
     return root * root;
 }
 
+// Likewise, but that it gives 0 in place of a subnormal.
+DEVICE float quick_logistic(float x) {
+    return quick_reciprocal(1 + quick_exp2(x * -1.44269504f));
+}
+
 // Its absolute error is under 3e-6. The polynomial is a minimax fit to log2(erfc).
 DEVICE float quick_erf(float x) {
     const float a = fabsf(x);

@@ -51,12 +51,6 @@ struct Stream {
             slot = 0, round ^= 1;
     }
 
-    static DEVICE void arrive_as_warp(Barrier &barrier) {
-        meet_in_warp();
-        if (threadIdx.x % 32 == 0)
-            barrier.arrive();
-    }
-
     // For the workers.
 
     DEVICE Step next() {

@@ -12,6 +12,12 @@
 template <int N, int UNIT>
 constexpr int ROUNDED_UP = (N + UNIT - 1) / UNIT *UNIT;
 
+DEVICE void arrive_as_warp(Barrier &barrier) {
+    meet_in_warp();
+    if (threadIdx.x % 32 == 0)
+        barrier.arrive();
+}
+
 // It is cut into *panels* that are 128 bytes wide. Each row of one has its eight pieces in another
 // order, so that a column lies in all the banks.
 template <class T, int ROWS, int COLUMNS>

@@ -40,9 +40,8 @@ template <class T, int ROWS, int COLUMNS, int DEPTH>
 DEVICE void start_scores(Sums<COLUMNS> &sums, Tile<T, ROWS, DEPTH> &a, Tile<T, COLUMNS, DEPTH> &b) {
     const int first_row = shuffle(threadIdx.x / 128, 0) * 64; // tells NVRTC that all lanes agree
     open_products();
-    start_product<T, COLUMNS, false>(sums.at, describe(a, first_row, 0), describe(b, 0, 0));
-    UNROLLED for (int k = 16; k < DEPTH; k += 16) {
-        start_product<T, COLUMNS, true>(sums.at, describe(a, first_row, k), describe(b, 0, k));
+    UNROLLED for (int k = 0; k < DEPTH; k += 16) {
+        start_product<T, COLUMNS>(sums.at, describe(a, first_row, k), describe(b, 0, k), k > 0);
     }
     close_products();
 }

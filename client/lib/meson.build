@@ -29,6 +29,7 @@ client_sources = files(
   'host/tensor.c',
   'program/program.c',
   'program/spec.c',
+  'program/tuning.c',
   'program/variant.c',
   'run/conditions.c',
   'run/executor.c',
@@ -44,4 +45,5 @@ client_sources = files(
   'run/replay/tokens.c',
   'run/run.c',
   'run/size_classes.c',
+  'run/trial.c',
 )

@@ -23,6 +23,7 @@ static inline bool op_is_triton(const char *op) {
     X("allow", "reduced_precision_f16_sums", reduced_precision_f16_sums)                           \
     X("allow", "reduced_precision_bf16_sums", reduced_precision_bf16_sums)                         \
     X("allow", "f16_accumulation", f16_accumulation)                                               \
+    X("allow", "tuning", tuning)                                                                   \
     X("allow", "cudnn", cudnn)                                                                     \
     X("require", "no_f16_split_k", no_f16_split_k)                                                 \
     X("require", "no_bf16_split_k", no_bf16_split_k)                                               \

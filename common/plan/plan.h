@@ -54,6 +54,12 @@ size_t plan_token_count(Gcd__Library__Op op);
  * replay it would give another result. */
 bool plan_library_draws(const Gcd__Library *call);
 
+/* choices.c */
+
+/* The first must be beaten by more than times vary. */
+uint32_t plan_fastest(const double *seconds, size_t count);
+void plan_print_times(Text *text, const Gcd__Ballot *ballot, uint32_t winner);
+
 /* Whole plans */
 
 void plan_print(Text *text, const Artifact *artifact);

@@ -59,6 +59,8 @@ static void print_step(Text *text, const Artifact *artifact, const Plan *plan, c
         text_put(text, "matmul    ");
         print_call(text, plan, (View *[]){matmul->a, matmul->b, matmul->bias}, matmul->bias ? 3 : 2,
                    &matmul->out, 1);
+        if (matmul->algorithm)
+            text_add(text, "  # algorithm %u", matmul->algorithm);
         break;
     }
     case STEP_CONVOLUTION: {
@@ -139,6 +141,9 @@ void plan_print(Text *text, const Artifact *artifact) {
         text_put(text, "backward\n");
         print_plan(text, artifact, artifact->backward, 0);
     }
+    for (size_t i = 0; i < artifact->n_choices; i++)
+        text_add(text, "choice    %s: %s, in %zu ways\n", artifact->choices[i]->key,
+                 artifact->choices[i]->subject, artifact->choices[i]->n_alternatives);
     for (size_t i = 0; i < artifact->n_passes; i++)
         text_add(text, "pass      %s: %u applications\n", artifact->passes[i]->name,
                  artifact->passes[i]->applications);

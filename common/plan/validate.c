@@ -199,6 +199,20 @@ static void check_plan(Arena *arena, const Artifact *artifact, const Plan *plan)
     check_outputs(&c);
 }
 
+static void check_choice(const Checker *c, const Artifact *artifact, const Gcd__Choice *choice) {
+    const Plan *trial = choice->trial;
+    check_plan(c->arena, artifact, trial);
+    size_t steps = 2 * trial->n_buffers;
+    for (size_t i = 0; i < choice->n_alternatives; i++)
+        steps += choice->alternatives[i]->steps;
+    bool fits = steps == trial->n_steps && choice->n_alternatives && trial->n_buffers &&
+                !trial->n_inputs && !trial->n_exprs;
+    for (size_t i = trial->n_buffers; fits && i < steps - trial->n_buffers; i++)
+        fits =
+            step_kind(trial->steps[i]) == STEP_LAUNCH || step_kind(trial->steps[i]) == STEP_MATMUL;
+    REQUIRE(c, fits, "a trial does not fit its choice");
+}
+
 void plan_validate(Arena *arena, const Artifact *artifact) {
     const Plan *forward = artifact->forward, *backward = artifact->backward;
     check_plan(arena, artifact, forward);
@@ -211,4 +225,8 @@ void plan_validate(Arena *arena, const Artifact *artifact) {
     REQUIRE(&c,
             artifact->saved <= forward->n_outputs && handed == (backward ? backward->n_inputs : 0),
             "backward does not take what forward gives");
+    for (size_t i = 0; i < artifact->n_choices; i++)
+        check_choice(&c, artifact, artifact->choices[i]);
+    for (size_t i = 0; i < artifact->n_sites; i++)
+        REQUIRE(&c, artifact->sites[i] < artifact->n_choices, "a choice does not exist");
 }

@@ -35,6 +35,8 @@ bool cache_store(Cache *cache, const CacheEntry *entry, Error *error);
 void cache_count(Cache *cache, Counter counter, int64_t amount);
 /* Counts how a request ended: as one of hits, joined, misses and failures. `key` may be NULL. */
 void cache_note(Cache *cache, const Requester *requester, const Key *key, Counter outcome);
+/* Of an entry that is no graph, and so no hit. */
+void cache_note_use(Cache *cache, const Requester *requester, const Key *key);
 /* Remembers for cache_explain() a miss that was not to be compiled. */
 void cache_note_refusal(Cache *cache, uid_t user, const CacheEntry *entry);
 /* It also makes the cache fit its cap. False if it must be called again for that. */

@@ -45,6 +45,9 @@ char *key_request_text(Arena *arena, const Graph *graph, const Options *options)
             text_add(&text, "# symbol %zu is at most %" PRId64 "\n", i, options->bounds[i]);
     for (size_t i = 0; i < options->n_incoming; i++)
         text_add(&text, "# differentiable output %u gets a gradient\n", options->incoming[i]);
+    for (size_t i = 0; i < options->n_picks; i++)
+        text_add(&text, "%s %u%s", i ? "" : "# picks", options->picks[i],
+                 i + 1 < options->n_picks ? "" : "\n");
     for (size_t i = 0; i < options->n_skips; i++) {
         const Gcd__Skip *skip = options->skips[i];
         if (!graph_is_word(skip->pass))
@@ -62,6 +65,10 @@ Key key_of_graph(const char *request_text, const char *toolchain) {
 /* The build is left out: a new gcd that emits the same text can use the old one's binary. */
 Key key_of_kernel(const char *unit, const char *target, const char *toolchain) {
     return key_of_strings(target, toolchain, unit);
+}
+
+Key key_of_verdict(const char *choice, const char *card) {
+    return key_of_strings("verdict 1", card, choice);
 }
 
 bool key_is_prefix(const char *text) {

@@ -15,6 +15,7 @@ Key key_of_bytes(const Bytes *parts, size_t count);
 char *key_request_text(Arena *arena, const Graph *graph, const Options *options);
 Key key_of_graph(const char *request_text, const char *toolchain);
 Key key_of_kernel(const char *unit, const char *target, const char *toolchain);
+Key key_of_verdict(const char *choice, const char *card);
 /* False if the text is not a whole key. */
 bool key_parse(Key *key, const char *text);
 /* Whether it is some hexadecimal digits. */

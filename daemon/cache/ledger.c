@@ -31,6 +31,14 @@ void cache_note(Cache *cache, const Requester *requester, const Key *key, Counte
     uv_mutex_unlock(&cache->noting);
 }
 
+void cache_note_use(Cache *cache, const Requester *requester, const Key *key) {
+    uv_mutex_lock(&cache->noting);
+    Use *use = use_of(cache, requester, key);
+    if (use)
+        use->when = cache_now();
+    uv_mutex_unlock(&cache->noting);
+}
+
 static void write_job(Database *db, const Use *use) {
     static const char add[] =
         "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (user, name) DO UPDATE "

@@ -16,6 +16,9 @@ typedef struct {
     bool was_damaged; /* it takes the place of one that failed its checksum */
 } CacheEntry;
 
+/* It begins the second line of a verdict's request, and the choice's key follows. */
+#define VERDICT_MARK "# choice "
+
 enum { SEAL_BYTES = 32 };
 
 typedef struct {

@@ -94,6 +94,16 @@ Key cache_complete_key(const CacheView *view, const char *prefix) {
     return key;
 }
 
+/* One for each card. */
+static void show_verdicts(const CacheView *view, Text *text, const Gcd__Choice *choice) {
+    static const char sql[] = "SELECT request FROM graphs g JOIN artifacts USING (key) WHERE NOT "
+                              "calls AND instr(CAST(request AS TEXT), ?2) AND " IS_VISIBLE;
+    const char *mark = arena_format(view->arena, "\n" VERDICT_MARK "%s,", choice->key);
+    sqlite3_stmt *row = database_query(view->db, sql, "it", view->user, mark);
+    while (database_row(view->db, row))
+        text_add(text, "\n== verdict\n%s", database_text(view->db, row, 0));
+}
+
 void cache_show(const CacheView *view, Text *text, const Key *key) {
     CacheEntry entry = {*key};
     if (!cache_read_whole(view, &entry))
@@ -102,6 +112,8 @@ void cache_show(const CacheView *view, Text *text, const Key *key) {
     Artifact *artifact = UNPACK(view->arena, artifact, entry.artifact);
     plan_validate(view->arena, artifact);
     plan_print(text, artifact);
+    for (size_t i = 0; i < artifact->n_choices; i++)
+        show_verdicts(view, text, artifact->choices[i]);
     for (size_t i = 0; i < entry.kernels; i++)
         text_add(text, "\n== kernel %zu\n%s", i, entry.sources[i]);
 }

@@ -74,8 +74,8 @@ static Miss last_miss(const CacheView *view, uid_t user) {
 /* It looks at the earlier entries that are closest in their number of calls. */
 static const char *nearest(const CacheView *view, const Miss *miss) {
     static const char sql[] =
-        "SELECT key FROM graphs g JOIN artifacts a USING (key) WHERE a.rowid < ?2 AND " IS_VISIBLE
-        " ORDER BY abs(calls - ?3), last_used DESC LIMIT 200";
+        "SELECT key FROM graphs g JOIN artifacts a USING (key) WHERE a.rowid < ?2 AND (calls OR "
+        "NOT ?3) AND " IS_VISIBLE " ORDER BY abs(calls - ?3), last_used DESC LIMIT 200";
     const char *best = NULL;
     size_t fewest = SIZE_MAX;
     sqlite3_stmt *row = database_query(view->db, sql, "iii", view->user, miss->stored, miss->calls);

@@ -4,6 +4,7 @@
 
 #include "common/plan/plan.h"
 #include "daemon/compiler/flash/flash.h"
+#include "daemon/compiler/gemm/gemm.h"
 #include "daemon/compiler/grad/grad.h"
 #include "daemon/compiler/lower/lower.h"
 #include "daemon/compiler/lower/op_table.h"
@@ -28,12 +29,17 @@ static const Stage joint_stages[] = {
     {"lean_attention", lean_attention, SUBSYSTEM_PRE_GRAD},
     {"dead_code", dead_code, SUBSYSTEM_PRE_GRAD},
     {"flash_attention", flash_attention, SUBSYSTEM_PRE_GRAD},
-    {"dead_code", dead_code, SUBSYSTEM_PRE_GRAD},
+    {"scale_products", scale_products, SUBSYSTEM_PRE_GRAD},
     {"pad_products", pad_products, SUBSYSTEM_PRE_GRAD},
+    {"dead_code", dead_code, SUBSYSTEM_PRE_GRAD},
+    {"chunk_loss", chunk_loss, SUBSYSTEM_PRE_GRAD},
+    {"dead_code", dead_code, SUBSYSTEM_PRE_GRAD},
     {"place_operands", place_operands, NO_SUBSYSTEM},
     {"differentiate", differentiate, NO_SUBSYSTEM},
     {"fold", fold, SUBSYSTEM_POST_GRAD},
     {"cse", cse, SUBSYSTEM_POST_GRAD},
+    {"dead_code", dead_code, SUBSYSTEM_POST_GRAD},
+    {"sum_products", sum_products, SUBSYSTEM_POST_GRAD},
     {"dead_code", dead_code, SUBSYSTEM_POST_GRAD},
     {"partition", split_off_backward, SUBSYSTEM_POST_GRAD},
     {0},
@@ -52,6 +58,7 @@ static const Stage final_stages[] = {
     {"lend_buffers", lend_buffers, SUBSYSTEM_POST_GRAD, .unrehearsed = true},
     {"elide_copies", elide_copies, SUBSYSTEM_POST_GRAD},
     {"place_attention", flash_place_operands, NO_SUBSYSTEM},
+    {"place_terms", gemm_place_operands, NO_SUBSYSTEM},
     {0},
 };
 
@@ -109,6 +116,7 @@ static void run_stages(Ir *ir, const Stage *stages, Observer *observer) {
 static Plan *finish(Ir *ir, Assembly *assembly, Observer *observer) {
     run_stages(ir, final_stages, observer);
     Fusion *fusion = make_groups(ir);
+    choose_products(fusion, assembly);
     fusion_verify(fusion);
     observe_fusion(observer, fusion);
     Plan *plan = make_plan(fusion, assembly);

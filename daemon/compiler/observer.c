@@ -54,7 +54,7 @@ static const char *name_of(const Fusion *f, const Group *group) {
     const Node *node = group->members.at[0];
     Arena *arena = f->ir->arena;
     switch (node->op) {
-    case OP_MATMUL: return "cuBLASLt";
+    case OP_MATMUL: return group->tiling ? group->kernel_name : "cuBLASLt";
     case OP_CONVOLVE: return "cuDNN";
     case OP_OPAQUE: return arena_format(arena, "PyTorch's %s", node->with.opaque->op);
     case OP_LIBRARY:

@@ -14,15 +14,19 @@
     X(DEAD_CODE, "dead_code")           /* an unused node is dropped */                            \
     X(LEAN_ATTENTION, "lean_attention") /* attention loses a mask, or copies of heads */           \
     X(FLASH, "flash_attention")         /* attention becomes kernels that store no scores */       \
-    X(PAD, "pad_products")    /* a matrix product gets sizes that suit the tensor cores */         \
-    X(RECOMPUTE, "recompute") /* backward may compute a node again, and not have it saved */       \
-    X(THIN, "thin_products")  /* a product of a few rows becomes a kernel, or two become one */    \
+    X(PAD, "pad_products") /* a matrix product gets sizes that suit the tensor cores */            \
+    X(SCALE_PRODUCTS, "scale_products") /* a factor moves from a product to its operand */         \
+    X(CHUNK_LOSS, "chunk_loss")     /* logits and their gradients are made some rows at a time */  \
+    X(SUM_PRODUCTS, "sum_products") /* products that are added up become one */                    \
+    X(RECOMPUTE, "recompute")       /* backward may compute a node again, and not have it saved */ \
+    X(THIN, "thin_products") /* a product of a few rows becomes a kernel, or two become one */     \
     X(FEW_QUERIES, "few_queries")   /* attention for a few queries becomes a kernel */             \
     X(SPLIT, "split_reductions")    /* a long reduction becomes two */                             \
     X(IN_PLACE, "in_place")         /* only the changed parts of an input are written */           \
     X(ELIDE_COPIES, "elide_copies") /* a copy is dropped because the data is in place */           \
     X(INLINE, "inline")             /* a node is computed by its readers, not stored */            \
     X(FUSE, "fuse")                 /* a stored node joins another's kernel */                     \
+    X(EPILOGUES, "epilogues")       /* a product may take in the kernel that reads it */           \
     X(VECTORIZE, "vectorize")       /* a kernel's threads take several elements at once */         \
     X(HOPPER, "hopper")             /* a kernel uses bulk copies and warpgroups */                 \
     X(SHARE, "share_sources")       /* kernels that differ only in numbers get one source */       \

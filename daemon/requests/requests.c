@@ -11,6 +11,7 @@
 #include "common/log.h"
 #include "daemon/build/builds.h"
 #include "daemon/build/dry_runs.h"
+#include "daemon/build/verdicts.h"
 #include "daemon/compiler/compiler.h"
 #include "daemon/requests/admin.h"
 #include "daemon/server/reply.h"
@@ -60,27 +61,9 @@ static void greet(Connection *c, const Request *request) {
     connection_reply(c, reply);
 }
 
-typedef struct {
-    CacheView view;
-    CacheEntry *entry;
-    bool found;
-} Lookup;
-
-static void look_up(void *context) {
-    Lookup *lookup = context;
-    lookup->found = cache_find_graph(&lookup->view, lookup->entry);
-}
-
 static bool is_cached(Connection *c, CacheEntry *entry) {
-    Error error;
-    if (c->parsed.request->compile->cache == GCD__COMPILE__CACHE__OFF)
-        return false;
-    Lookup lookup = {cache_view(c->server->cache, FOR_HITS, &c->arena, EVERYONE), entry};
-    bool looked = arena_try(&c->arena, look_up, &lookup, &error);
-    cache_view_end(&lookup.view);
-    if (!looked)
-        arena_raise(&c->arena, &error);
-    return lookup.found;
+    return c->parsed.request->compile->cache != GCD__COMPILE__CACHE__OFF &&
+           reply_find_entry(c, entry);
 }
 
 static void refuse_cpu_code(Connection *c) {
@@ -177,6 +160,7 @@ static Destination dispatch(Connection *c) {
     case GCD__REQUEST__KIND_PLAN: return serve_plan(c);
     case GCD__REQUEST__KIND_INSPECT:
     case GCD__REQUEST__KIND_DUMP: dry_run_start(c); return TO_COMPILER;
+    case GCD__REQUEST__KIND_BALLOT: verdict_start(c); return TO_COMPILER;
     case GCD__REQUEST__KIND_OPS: serve_ops(c); return ANSWERED;
     case GCD__REQUEST__KIND_COUNT: serve_count(c, request->count); return ANSWERED;
     case GCD__REQUEST__KIND_RESTORED: serve_restored(c, request->restored); return ANSWERED;

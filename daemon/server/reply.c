@@ -30,3 +30,24 @@ Bytes reply_pack_artifact(Arena *arena, const Gcd__Compile *compile, const Artif
     return wire_pack(
         arena, abilities_fit(arena, &artifact->base, compile->options->abilities, "the client"));
 }
+
+typedef struct {
+    CacheView view;
+    CacheEntry *entry;
+    bool found;
+} Lookup;
+
+static void look_up(void *context) {
+    Lookup *lookup = context;
+    lookup->found = cache_find_graph(&lookup->view, lookup->entry);
+}
+
+bool reply_find_entry(Connection *c, CacheEntry *entry) {
+    Error error;
+    Lookup lookup = {cache_view(c->server->cache, FOR_HITS, &c->arena, EVERYONE), entry};
+    bool looked = arena_try(&c->arena, look_up, &lookup, &error);
+    cache_view_end(&lookup.view);
+    if (!looked)
+        arena_raise(&c->arena, &error);
+    return lookup.found;
+}

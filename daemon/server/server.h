@@ -23,6 +23,7 @@ static const size_t MAX_HELD_BYTES = (size_t)2 << 30; /* by all requests and rep
 
 typedef struct Connection Connection;
 typedef struct Build Build;
+typedef struct Hearing Hearing;
 typedef struct KernelBuild KernelBuild;
 
 /* All but the first have one thread, so that no kind of work waits behind another. */
@@ -63,8 +64,9 @@ typedef struct {
     int max_connections;
     atomic_int connection_count, queued; /* the admin thread reads them */
     size_t held_bytes;
-    Build *builds; /* in flight, and likewise the kernels */
+    Build *builds; /* in flight, and likewise the kernels and the ballots */
     KernelBuild *kernels;
+    Hearing *hearings;
 } Server;
 
 /* Takes no more clients. The loop ends once the work in hand is done. */

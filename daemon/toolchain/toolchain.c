@@ -53,6 +53,7 @@ static const Header headers[] = {
     {"attention.cuh", source_attention_cuh},
     {"flash.cuh", source_flash_cuh},
     {"fragments.cuh", source_fragments_cuh},
+    {"gemm.cuh", source_gemm_cuh},
     {"hopper.cuh", source_hopper_cuda_cuh, source_hopper_emu_cuh},
     {"mma.cuh", source_mma_cuda_cuh, source_mma_emu_cuh},
     {"product.cuh", source_product_cuh},

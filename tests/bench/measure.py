@@ -16,6 +16,7 @@ LEAST_WARM_UP_RUNS, MOST_WARM_UP_RUNS = 2, 10
 SIDES = {
     "eager": {"backend": "eager"},
     "gcd": {"backend": "gcd"},
+    "gcd-tuned": {"backend": "gcd", "mode": "max-autotune"},
     "gcd-plain": {"backend": "gcd", "options": {"cudagraphs": False}},
     "gcd-graphs": {"backend": "gcd", "options": {"cudagraphs": True}},
     **{mode: {"backend": "inductor", "mode": mode} for mode in PEERS},

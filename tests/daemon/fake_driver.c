@@ -105,6 +105,11 @@ int cuDeviceGetAttribute(int *value, int attribute) {
     return 0;
 }
 
+int cuDeviceGetName(char *name, int length) {
+    snprintf(name, (size_t)length, "a fake card");
+    return 0;
+}
+
 int cuCtxPushCurrent_v2(int *context) {
     stack[depth++] = context;
     return 0;

@@ -142,3 +142,17 @@ class Mock(socketserver.ThreadingUnixStreamServer):
 
 def is_failure(reply):
     return reply[0] >> 3 == 1
+
+
+def ballot(choice, seconds=(), card="a card", subject="a product"):
+    names = [(5, f"way {i}") for i in range(len(seconds))]
+    times = [(6, struct.pack(f"<{len(seconds)}d", *seconds))] if seconds else []
+    given = (1, choice), (2, "sm_90"), (3, card), (4, subject), *names, *times
+    return message((21, message(*given)))
+
+
+def vote(site, *args, **kwargs):
+    """The winner that the daemon then has, or None."""
+    with Client(site) as client:
+        verdict = fields(fields(client.ask(ballot(*args, **kwargs)))[10])
+    return verdict.get(1, 0) if 2 in verdict else None

@@ -138,7 +138,7 @@ def warnings_of(**how):
 def test_options_without_a_meaning_get_one_warning():
     options = {"max-autotune": True, "epilogue_fusion": True, "triton.cudagraphs": True}
     said = warnings_of(options=options | {"route": "direct"})
-    assert said == ["gcd: ignoring Inductor's options: epilogue_fusion, max-autotune"]
+    assert said == ["gcd: ignoring Inductor's options: epilogue_fusion"]
 
 
 def test_all_of_inductors_options_are_accepted():
@@ -147,7 +147,7 @@ def test_all_of_inductors_options_are_accepted():
 
 @pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
 def test_all_of_inductors_modes_are_accepted(mode):
-    is_ignored = mode in ("lite", "max-autotune")
+    is_ignored = mode == "lite"
     assert warnings_of(mode=mode) == [f"gcd: ignoring Inductor's mode '{mode}'"] * is_ignored
 
 

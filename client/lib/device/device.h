@@ -46,6 +46,7 @@ typedef struct {
     Matrix a, b;
     void *bias, *out;
     bool tf32, reduced_precision_sums, f16_accumulation, no_split_k;
+    unsigned algorithm;
 } Product;
 
 enum { CONVOLUTION_RANK = 5 }; /* at most */
@@ -123,7 +124,7 @@ typedef struct {
 
 struct gcd_device {
     const DeviceMethods *methods;
-    char target[16];
+    char target[16], card[64];
     void *side_stream;
     pthread_mutex_t *capturing; /* over the side stream; one for all who have opened this GPU */
     pthread_mutex_t sharing;    /* over the shares */

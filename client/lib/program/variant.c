@@ -4,6 +4,7 @@
 
 #include "client/lib/daemon/ask.h"
 #include "client/lib/daemon/dump.h"
+#include "client/lib/program/tuning.h"
 #include "common/log.h"
 #include "common/plan/plan.h"
 
@@ -95,6 +96,8 @@ static const Gcd__Compiled *ask_daemon(Arena *arena, const VariantRequest *asked
 typedef struct {
     const VariantRequest *asked;
     Variant *variant;
+    Device *device;
+    Variant *offer; /* an earlier reply to the same request, whose choices are to be settled */
 } Fetch;
 
 static void fetch(void *context) {
@@ -105,7 +108,9 @@ static void fetch(void *context) {
     Options *options = copy_options(arena, asked->options);
     if (asked->needs)
         widen_options(arena, options, asked);
-    v->options = options;
+    v->options = arena_copy(arena, options, sizeof *options);
+    if (f->offer)
+        v->times = tuning_pick(arena, f->offer, asked, f->device, options);
     v->compiled = asked->stored.data ? UNPACK(arena, compiled, asked->stored)
                                      : ask_daemon(arena, asked, options);
     v->artifact = UNPACK(arena, artifact, v->compiled->artifact);
@@ -144,16 +149,30 @@ void variant_free(Variant *v, Device *device) {
     free(v);
 }
 
-Variant *variant_new(const VariantRequest *request, Device *device, Error *error) {
+static Variant *fetch_new(const VariantRequest *request, Device *device, Variant *offer,
+                          Error *error) {
     Variant *v = calloc(1, sizeof *v);
     if (!v) {
         error_set(error, ERROR_MEMORY, "out of memory");
         return NULL;
     }
+    if (arena_try(&v->arena, fetch, &(Fetch){request, v, device, offer}, error))
+        return v;
+    variant_free(v, device);
+    return NULL;
+}
+
+Variant *variant_new(const VariantRequest *request, Device *device, Error *error) {
     double started = log_clock();
-    bool ready = arena_try(&v->arena, fetch, &(Fetch){request, v}, error);
+    Variant *v = fetch_new(request, device, NULL, error), *offer = v;
+    if (v && v->artifact->n_choices && device && !request->stored.data) {
+        v = fetch_new(request, device, offer, error);
+        variant_free(offer, device);
+    }
+    if (!v)
+        return NULL;
     v->request_seconds = log_clock() - started;
-    ready = ready && (!device || variant_load(v, device, error));
+    bool ready = !device || variant_load(v, device, error);
     v->load_seconds = log_clock() - started - v->request_seconds;
     if (ready)
         return v;

@@ -25,6 +25,7 @@ typedef struct Variant {
     Binding *bindings[2]; /* by direction and symbol */
     LoadedKernel *kernels;
     size_t loaded;
+    const char *times; /* of the choices that were settled for it, or NULL */
     double request_seconds, load_seconds;
 } Variant;
 

@@ -122,7 +122,8 @@ static void run_matmul(Executor *e, const Gcd__Matmul *matmul) {
                        matmul->tf32,
                        matmul->reduced_precision_sums,
                        matmul->f16_accumulation,
-                       matmul->no_split_k};
+                       matmul->no_split_k,
+                       matmul->algorithm};
     executor_require(e,
                      !tensor_span(&out) || device->methods->multiply(device, &product, &e->scratch,
                                                                      e->stream, &e->cause));

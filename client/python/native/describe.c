@@ -41,12 +41,13 @@ PyObject *native_describe(const Program *program) {
                 native_append(&opaque, Py_BuildValue("(Is)", step->call, step->opaque->reason));
         }
     }
-    return Py_BuildValue(
-        "{ss ss ss sd sd si si si sN sN sN sN}", "key", v->compiled->key, "target",
-        v->options->target, "outcome", outcomes[v->compiled->source % COUNT_OF(outcomes)],
-        "request_seconds", v->request_seconds, "load_seconds", v->load_seconds, "kernels", kernels,
-        "products", products, "library", library, "mutated", mutated, "opaque", opaque, "outputs",
-        describe_outputs(program), "passes", describe_passes(v->artifact));
+    return Py_BuildValue("{ss ss ss sd sd si si si sN sN sN sN ss}", "key", v->compiled->key,
+                         "target", v->options->target, "outcome",
+                         outcomes[v->compiled->source % COUNT_OF(outcomes)], "request_seconds",
+                         v->request_seconds, "load_seconds", v->load_seconds, "kernels", kernels,
+                         "products", products, "library", library, "mutated", mutated, "opaque",
+                         opaque, "outputs", describe_outputs(program), "passes",
+                         describe_passes(v->artifact), "times", v->times ? v->times : "");
 }
 
 PyObject *native_describe_inspection(const Gcd__Inspection *inspection) {

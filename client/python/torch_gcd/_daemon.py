@@ -16,6 +16,8 @@ from torch_gcd._private.cuda import shim_library
 from torch_gcd._progress import showing
 from torch_gcd._settings import log, named_target
 
+TUNING = "allow tuning"  # a line of a graph's text
+
 
 class Located(Protocol):
     """A call of a graph, as far as a message needs it."""
@@ -111,7 +113,7 @@ def request(
     """`calls` only serve to say where in the user's program something is. With `skips`, even none,
     the request leaves nothing in the cache."""
     try:
-        with showing("compiling"):
+        with showing("compiling and tuning" if TUNING in source else "compiling"):
             program = _ask(source, device, skips, waits)
     except _native.Error as error:
         failure, (message, _, position, _) = translate(error), error.args
@@ -125,6 +127,8 @@ def request(
     _stats.add("load_seconds", summary["load_seconds"])
     _stats.add("opaque_steps", len(summary["opaque"]))
     log.info("gcd: graph %.12s is among the %s", summary["key"], summary["outcome"])
+    if summary["times"]:
+        log.info("gcd: its choices are\n%s", summary["times"])
     for position, reason in summary["opaque"] if calls else ():
         call = calls[position]
         log.info("gcd: PyTorch runs %s (%s): %s", call.op, origin_of(call.node), reason)

@@ -33,6 +33,7 @@ class Summary(TypedDict):
     outputs: list[tuple[int, bool, int]]
     # Each pass and subsystem: its applications, and the pass and call of the first one skipped.
     passes: list[tuple[str, int, str, int]]
+    times: str  # of the alternatives, under tuning
 
 class Inspection(TypedDict):
     stages: list[tuple[str, float]]  # with their seconds

@@ -25,6 +25,7 @@ _SYNONYMS = {
     "triton.cudagraph_unexpected_rerecord_limit": "cudagraph_rerecord_limit",
     "pre_grad_custom_pass": "pre_grad_passes",
 }
+_TUNING = ("max_autotune", "max_autotune_gemm")
 
 
 def _require_known(what: str, given: Any, known: Sequence[Any]) -> None:
@@ -34,12 +35,14 @@ def _require_known(what: str, given: Any, known: Sequence[Any]) -> None:
 
 def _in_own_terms(given: Mapping[str, Any]) -> dict[str, Any]:
     """Puts gcd's options in place of Inductor's, and leaves out those that have no meaning here."""
-    known = [field.name for field in fields(Options)]
+    known = [field.name for field in fields(Options) if field.name != "tunes"]
     own, ignored = {}, []
     for name, value in given.items():
         spelling = str(name).replace("-", "_")  # Inductor takes either
         if name in known:
             own[name] = value
+        elif spelling in _TUNING:
+            own["tunes"] = own.get("tunes") or bool(value)
         elif synonym := _SYNONYMS.get(spelling):
             if value is not None:
                 own.setdefault(synonym, [value] if callable(value) else value)
@@ -62,11 +65,12 @@ class Options:
     cudagraphs: bool | None
     cudagraph_rerecord_limit: int
     pre_grad_passes: Sequence[Callable[[Any], object]]
+    tunes: bool  # no option has this name
 
     @staticmethod
     def read(mode: str | None, given: Mapping[str, Any]) -> "Options":
         _require_known("mode", mode or "default", list(_MODES))
-        if mode not in (None, "default") and _MODES[mode] is None:
+        if mode == "lite":
             warn_once(f"gcd: ignoring Inductor's mode {mode!r}")
         given = _in_own_terms(given)
 
@@ -91,4 +95,5 @@ class Options:
             _MODES[mode or "default"] if graphs == "auto" else bool(graphs),
             min(limit, 2**63),
             passes,
+            given.get("tunes") or "max-autotune" in (mode or ""),
         )

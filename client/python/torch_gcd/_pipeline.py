@@ -34,6 +34,7 @@ class Compilation:
     watcher: Watcher
     recordings: Recordings
     pending: list[Pending] | None  # unless it is None, a miss joins it and is not waited for
+    tunes: bool = False
 
     @staticmethod
     def begin(
@@ -41,8 +42,9 @@ class Compilation:
     ) -> "Compilation":
         limit = options.cudagraph_rerecord_limit
         recordings = open_recordings(device, names, options.cudagraphs, limit)
-        waits = options.wait or not watcher.is_idle or cache_use() != "on"
-        return Compilation(device, options.op_rules, watcher, recordings, None if waits else [])
+        waits = options.wait or options.tunes or not watcher.is_idle or cache_use() != "on"
+        pending: list[Pending] | None = None if waits else []
+        return Compilation(device, options.op_rules, watcher, recordings, pending, options.tunes)
 
     def for_piece(self, names: list[str], varies: bool) -> "Compilation":
         """If it `varies` with the data, a CUDA graph would seldom be used again."""
@@ -52,7 +54,7 @@ class Compilation:
         )
 
     def compile_graph(self, graph: Graph) -> CompiledGraph:
-        text = write_text(graph)
+        text = write_text(graph, self.tunes)
         program = self.request(text.source, graph)
         compiled = link(graph, text, program.summary)
         compiled.load(program, self.recordings)
@@ -84,7 +86,8 @@ class Compilation:
         def load_part(compiled: CompiledGraph) -> None:
             compiled.load(self.request(compiled.source), self.recordings)
 
-        is_cached = self.watcher.is_idle and not self.rules.overrides and cache_use() != "off"
+        is_plain = not (self.rules.overrides or self.tunes)
+        is_cached = self.watcher.is_idle and is_plain and cache_use() != "off"
         return through_aot(
             module, inputs, self.device, self.rules, compile_part, load_part if is_cached else None
         )

@@ -76,6 +76,9 @@ typedef struct {
     void (*after_load)(Emitter *e, const Scalar *load, const char *buffer, const Expr *first);
     /* Stands for the store of a member that is a term. */
     void (*add_term)(Emitter *e, const Member *member, const char *value);
+    /* Its pack is not loaded. It is called `products` in what follows `after_loads`. */
+    const Node *given;
+    void (*after_loads)(Emitter *e);
 } Access;
 
 /* kernel.c */

@@ -127,9 +127,11 @@ static void gather_operands(Pullback *d, Pull *pull) {
 
 static Node *add_backward(Pullback *d, Pull *pull, FlashRole role, const Node *varied) {
     Node **operands = pull->operands;
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < 2; i++) {
+        const Node *formula = operands[FLASH_SEEN + i];
         operands[FLASH_SEEN_SLOPE + i] =
-            cast(d, differentiate_pointwise(d->ir, operands[FLASH_SEEN + i], varied), F32);
+            cast(d, differentiate_through(d->ir, formula, like(d, formula, 1), varied), F32);
+    }
     Attributes with = {.constant = d->node->operands[OUTPUT]->operands[0]->with.constant,
                        .position = (int)role};
     int count = role == FLASH_BY_LEARNED ? FLASH_OPERANDS : FLASH_SUMS;

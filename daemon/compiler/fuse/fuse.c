@@ -16,7 +16,7 @@ enum {
 };
 
 bool group_is_kernel(const Group *group) {
-    return ir_class(group->members.at[0]) != CLASS_STEP;
+    return group->tiling || ir_class(group->members.at[0]) != CLASS_STEP;
 }
 
 size_t group_count_buffers(const Fusion *f, const Group *group) {

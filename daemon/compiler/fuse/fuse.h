@@ -8,6 +8,8 @@ Fusion *choose_stored(Ir *ir);
 void fuse(Fusion *f, Adoption *adopt);
 /* Follows fuse(). */
 void join_products(Fusion *f);
+/* Drops the groups whose members another has taken, and numbers the rest anew. */
+void fusion_drop_merged(Fusion *f);
 size_t group_count_buffers(const Fusion *f, const Group *group);
 bool group_is_kernel(const Group *group);
 /* For a walk in the order of the groups. `last_accesses` has, for each input, the position of the

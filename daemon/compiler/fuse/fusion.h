@@ -12,7 +12,12 @@ typedef struct Group {
     /* Of a thin product; see products.c. Their members are also this group's. */
     LIST(struct Group *) siblings;
     struct Group *prologue;
-    bool has_donor; /* some member has one */
+    /* Of a MATMUL; see gemm/gemm.h. The epilogue's members are also this group's. */
+    const struct GemmTiling *tiling; /* NULL if it is left to cuBLASLt */
+    struct Group *epilogue;
+    bool keeps_product; /* in memory */
+    int algorithm;      /* cuBLASLt's, counted from its best guess */
+    bool has_donor;     /* some member has one */
     /* For people: why it is not part of the last group that it reads from, and its name. */
     const char *apart, *kernel_name;
 } Group;
@@ -20,7 +25,7 @@ typedef struct Group {
 typedef LIST(Group *) Groups;
 
 static inline bool group_has_matrix(const Group *group) {
-    return group->anchor && ir_class(group->anchor) == CLASS_MATRIX;
+    return group->tiling || (group->anchor && ir_class(group->anchor) == CLASS_MATRIX);
 }
 
 typedef struct {

@@ -140,9 +140,7 @@ static void join_prologues(Fusion *f) {
     }
 }
 
-void join_products(Fusion *f) {
-    join_siblings(f);
-    join_prologues(f);
+void fusion_drop_merged(Fusion *f) {
     Groups all = f->groups;
     f->groups = (Groups){0};
     EACH (group, all) {
@@ -153,4 +151,10 @@ void join_products(Fusion *f) {
     EACH (node, f->ir->nodes)
         if (node->op == OP_REREAD)
             f->of[node->id].group = f->of[node->operands[0]->id].group;
+}
+
+void join_products(Fusion *f) {
+    join_siblings(f);
+    join_prologues(f);
+    fusion_drop_merged(f);
 }

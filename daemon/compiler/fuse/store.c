@@ -11,6 +11,7 @@ enum { MAX_OPS = 160, MAX_DEPTH = 256, MAX_READS = 24, MAX_CHEAP_OPS = 30 };
 typedef struct {
     int readers;    /* counted through views */
     bool repeated;  /* some reader takes each element many times */
+    bool gathered;  /* and in an order that no cache can follow */
     int64_t scores; /* in one head of the largest formula that it is part of; else 0 */
     int ops, depth; /* views count towards the second alone */
     int weight;
@@ -67,6 +68,8 @@ static void count_readers(Fusion *f, Cost *costs) {
                     ir_class(node) == CLASS_MATRIX || /* its code has many copies of theirs */
                     (through && costs[n].repeated) ||
                     (spreads && likely_numel(ir, node) / 2 >= likely_numel(ir, operand));
+                cost->gathered |= (through && costs[n].gathered) ||
+                                  (node->op == OP_GATHER && i == 0 && cost->repeated);
                 int64_t scores = count_scores(f, node, &costs[n]);
                 cost->scores = scores > cost->scores ? scores : cost->scores;
                 if (node->op == OP_REDUCE && !needs_rows(ir, node))
@@ -117,16 +120,20 @@ static void add_up(Fusion *f, Cost *costs, const Node *node) {
     }
 }
 
+static int count_all_large_reads(const Fusion *f, const Node *node) {
+    int count = 0;
+    EACH (read, f->of[node->id].reads)
+        count += likely_numel(f->ir, read) > likely_numel(f->ir, node) / 4;
+    return count;
+}
+
 /* What a gate reads is not counted: it takes a byte, or follows from what is read anyway. */
 static int count_large_reads(const Fusion *f, const Node *node) {
     if (f->of[node->id].stored)
         return 1;
     if (node->op == OP_CAST || (node->op == OP_WHERE && node->operands[2]->op == OP_CONSTANT))
         return count_large_reads(f, node->operands[node->op == OP_WHERE]);
-    int count = 0;
-    EACH (read, f->of[node->id].reads)
-        count += likely_numel(f->ir, read) > likely_numel(f->ir, node) / 4;
-    return count;
+    return count_all_large_reads(f, node);
 }
 
 static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost) {
@@ -142,6 +149,7 @@ static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost
     bool costly = cost->slow || cost->ops > MAX_CHEAP_OPS;
     bool costly_to_repeat = costly || (cost->divides && has_producer);
     return (cost->repeated && costly_to_repeat) ||
+           (cost->gathered && count_all_large_reads(f, node) > 1) ||
            (cost->readers > 1 && (costly || count_large_reads(f, node) > 1));
 }
 

@@ -21,6 +21,7 @@ int op_weight(Op op, DType dtype) {
     case OP_CHECK: return dtype == F32 ? 16 : 32;
     case OP_RSQRT:
     case OP_QUICK_EXP:
+    case OP_QUICK_LOGISTIC:
     case OP_QUICK_ERF: return 8 * width;
     default: return op_info(op)->slow ? 32 * width : 1;
     }

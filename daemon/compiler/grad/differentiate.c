@@ -39,12 +39,12 @@ static void accumulate(Ir *ir, Node **sum, const Node *node, Node *term) {
 }
 
 /* Its arrays are by id, counted from x's. */
-Node *differentiate_pointwise(Ir *ir, Node *y, const Node *x) {
+Node *differentiate_through(Ir *ir, const Node *y, Node *g, const Node *x) {
     if (y->id < x->id)
         return ir_like(ir, x, 0);
     const bool *varies = ir_find_dependents(ir, x, y);
     Node **gradients = NEW_ARRAY(ir->arena, Node *, (size_t)(y->id - x->id) + 1);
-    gradients[y->id - x->id] = ir_like(ir, y, 1);
+    gradients[y->id - x->id] = g;
     for (int n = y->id; n > x->id; n--) {
         Pullback d = {ir, ir->nodes.at[n], gradients[n - x->id]};
         for (int i = 0; d.g && derivative_of(d.node) && i < d.node->count; i++) {

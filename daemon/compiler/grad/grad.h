@@ -23,8 +23,8 @@ bool backwards_own(const Backwards *b, const Node *node);
 
 /* By id, whether a node changes with an input that requires a gradient. */
 bool *differentiate_find_active(const Ir *ir);
-/* The slope of y by x, between which there are only pointwise nodes. */
-Node *differentiate_pointwise(Ir *ir, Node *y, const Node *x);
+/* The gradient of x, if that of y is g. There are only pointwise nodes between them. */
+Node *differentiate_through(Ir *ir, const Node *y, Node *g, const Node *x);
 /* Adds an input for the gradient of each differentiable output, and the nodes that lead from there
  * to the inputs' gradients. It removes all marks but AFTER, also where nothing needs a gradient. */
 void differentiate(Ir *ir);

@@ -108,7 +108,9 @@ static double work_of(const Ir *ir, const Node *node) {
     if (node->op != OP_MATMUL)
         return ir_class(node) == CLASS_STEP || node->op == OP_FLASH ? bytes * LIBRARY_PASSES
                                                                     : bytes;
-    double terms = (double)expr_hint(node->operands[0]->sizes.at[2]);
+    double terms = 0;
+    for (int i = 0; i + 1 < node->count; i += 2)
+        terms += (double)expr_hint(node->operands[i]->sizes.at[2]);
     return bytes + 2 * fmax(terms, 0) * (double)elements_of(ir, node) / FLOPS_PER_BYTE;
 }
 

@@ -25,7 +25,7 @@
     X(FLASH, -1, MATRIX)   /* see flash/flash.h; no value of its own */                            \
     X(COPY, 1, STORE)      /* the operand, stored at this node's strides for a `purpose` */        \
     X(WRITE, -1, STORE)    /* into input `position`, at offset `size`; see ir_write() */           \
-    X(MATMUL, -1, STEP)    /* [batch, m, k] x [batch, k, n], plus perhaps a bias [n] */            \
+    X(MATMUL, -1, STEP)    /* [batch, m, k] x [batch, k, n], more such terms, a bias [n] */        \
     X(CONVOLVE, 2, STEP)   /* `convolution` of an input and a weight, by cuDNN */                  \
     X(LIBRARY, -1, STEP)   /* `library` of the operands; no value of its own */                    \
     X(OPAQUE, -1, STEP)    /* the client runs a call of the graph; no value of its own */          \
@@ -97,6 +97,7 @@
     X(ERF, 1, FLOATS, SLOW, "erf$f($a)", NULL)                                                     \
     X(ERFC, 1, FLOATS, SLOW, "erfc$f($a)", NULL)                                                   \
     X(QUICK_EXP, 1, FLOATS, SLOW, "quick_exp($a)", NULL) /* see kernels/prelude.cuh */             \
+    X(QUICK_LOGISTIC, 1, FLOATS, 0, "quick_logistic($a)", NULL)                                    \
     X(QUICK_ERF, 1, FLOATS, SLOW, "quick_erf($a)", NULL)
 
 #define X(name, ...) OP_##name,

@@ -39,12 +39,14 @@ static const char *check_map(const Map *map, const Dims *sizes, const Dims *sour
 }
 
 static const char *check_matmul(const Node *node) {
-    if (node->count != 2 && node->count != 3)
-        return "it needs two or three operands";
-    const Dims *a = &node->operands[0]->sizes, *b = &node->operands[1]->sizes;
-    if (a->rank != 3 || b->rank != 3 || a->at[0] != b->at[0] || a->at[2] != b->at[1] ||
-        !dims_equal(&node->sizes, &DIMS(a->at[0], a->at[1], b->at[2])))
-        return "its sizes do not fit";
+    if (node->count < 2)
+        return "it needs two operands";
+    for (int i = 0; i + 1 < node->count; i += 2) {
+        const Dims *a = &node->operands[i]->sizes, *b = &node->operands[i + 1]->sizes;
+        if (a->rank != 3 || b->rank != 3 || a->at[0] != b->at[0] || a->at[2] != b->at[1] ||
+            !dims_equal(&node->sizes, &DIMS(a->at[0], a->at[1], b->at[2])))
+            return "its sizes do not fit";
+    }
     for (int i = 0; i < node->count; i++)
         if (node->operands[i]->dtype != node->dtype)
             return "its operands' dtypes disagree";

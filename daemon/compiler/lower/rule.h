@@ -157,6 +157,10 @@ bool formula_is_library_attention(const Node *node);
 /* Whether it is a softmax along `dim` of its operand 1; and if so, whether it is a safe one. */
 bool formula_is_softmax(const Node *node, int dim);
 bool formula_is_safe_softmax(const Node *node);
+/* Whether it marks the sum of a matrix's cross entropies. Its operands are these, of which the last
+ * three are columns: the class, whether the row counts, and its weight. */
+bool formula_is_cross_entropy(const Node *node);
+enum { ENTROPY_SUM, ENTROPY_LOGITS, ENTROPY_TARGET, ENTROPY_COUNTS, ENTROPY_WEIGHT, ENTROPY_PARTS };
 /* Whether the node is a log-softmax along `dim`, but for casts; if so, of what. */
 bool formula_is_log_softmax(const Node *node, int dim, Node **logits, Node **logarithms);
 /* Whether it is the result of a norm that works out its own statistics, but for a cast. */

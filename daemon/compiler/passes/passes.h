@@ -9,6 +9,7 @@ void dead_code(Ir *ir);
 void lean_attention(Ir *ir);
 void flash_attention(Ir *ir);
 void pad_products(Ir *ir);
+void chunk_loss(Ir *ir);
 /* Copies each operand of a matrix product that cuBLASLt could not read where it lies. */
 void place_operands(Ir *ir);
 void thin_products(Ir *ir);

@@ -15,17 +15,18 @@ static Node *weights_of(const Node *matmul) {
     return w->op == OP_COPY && w->with.purpose == COPY_LAYOUT ? w->operands[0] : w;
 }
 
-/* The kernel reads along the sum. Weights that must be computed are worth it however they lie. */
+/* The kernel reads along the sum. Weights that must be computed are worth it however they lie. In
+ * backward those are activations, which other products need in memory. */
 static bool suits(Ir *ir, const Node *node) {
     if (node->op != OP_MATMUL || node->dtype == F64)
         return false;
     const Node *w = weights_of(node), *base = w->location.base;
     const Expr *k = w->sizes.at[1], *n = w->sizes.at[2];
-    bool is_computed =
-        !base || ir_class(base) == CLASS_POINTWISE || ir_class(base) == CLASS_INDEXING;
+    bool is_computed = !ir->is_backward && (!base || ir_class(base) == CLASS_POINTWISE ||
+                                            ir_class(base) == CLASS_INDEXING);
     return expr_is(node->sizes.at[0], 1) && expr_is_constant(n) && n->min > 1 &&
            expr_is_constant(k) && k->min > 0 && k->min % 8 == 0 && k->min <= LONGEST_SUM &&
-           (is_computed || expr_is(w->location.strides.at[1], 1)) &&
+           (is_computed || (base && expr_is(w->location.strides.at[1], 1))) &&
            (node->sizes.at[1]->max <= FEW_ROWS || n->min >= LEAST_FOR_A_CLASS / k->min) &&
            ir_is_few(ir, node->sizes.at[1],
                      node->dtype == F32 && !is_computed ? FEW_IN_FLOAT32 : FEW_ROWS);

@@ -58,6 +58,13 @@ static bool reads_only_at(const Body *body, const Node *operand, const Expr *add
     return true;
 }
 
+static bool is_multiplied(const Fusion *f, const Group *group, const Node *operand) {
+    for (size_t i = 0; group->tiling && i < f->of[group->anchor->id].reads.count; i++)
+        if (f->of[group->anchor->id].reads.at[i] == operand)
+            return true;
+    return false;
+}
+
 /* No later phase may load the operand again, and no other thread of a team. */
 static bool is_stored_last(const Body *body, const Member *member) {
     const Node *node = member->node;
@@ -69,11 +76,12 @@ static bool is_stored_last(const Body *body, const Member *member) {
 
 /* Threads past the last row work on another, and so may read results. As floats those do no harm.
  */
-static Node *find_donor(const Survey *s, const Group *group, const Member *member) {
+static Node *find_donor(const Survey *s, const Group *group, const Body *body,
+                        const Member *member) {
     const Fusion *f = s->f;
     const Node *node = member->node;
     if (!dtype_is_float(node->dtype) || bytes_of(f->ir, node) < LEAST_BYTES ||
-        !is_stored_last(group->body, member))
+        !is_stored_last(body, member))
         return NULL;
     EACH (other, group->members) {
         EACH (read, f->of[other->id].reads) {
@@ -82,7 +90,7 @@ static Node *find_donor(const Survey *s, const Group *group, const Member *membe
                 !facts->returned && ir_input_of(read) < 0 && !s->may_be_kept[read->id] &&
                 !s->is_promised[read->id] && read->dtype == node->dtype &&
                 span_of(f->ir, read) == span_of(f->ir, node) &&
-                reads_only_at(group->body, read, member->address))
+                reads_only_at(body, read, member->address) && !is_multiplied(f, group, read))
                 return read;
         }
     }
@@ -94,11 +102,11 @@ static double offer_donors(Survey *s, Node **offers) {
     double peak = 0;
     EACH (group, s->f->groups) {
         double live = s->live[group->position];
+        const Group *own = group->epilogue ? group->epilogue : group;
         for (size_t i = 0;
-             group_is_kernel(group) && !group_has_matrix(group) && i < group->body->members.count;
-             i++) {
-            const Member *member = group->body->members.at[i];
-            Node *donor = offers[member->node->id] = find_donor(s, group, member);
+             group_is_kernel(own) && !group_has_matrix(own) && i < own->body->members.count; i++) {
+            const Member *member = own->body->members.at[i];
+            Node *donor = offers[member->node->id] = find_donor(s, group, own->body, member);
             if (donor) {
                 s->is_promised[donor->id] = true;
                 live -= bytes_of(s->f->ir, donor);

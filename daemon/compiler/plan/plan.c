@@ -15,24 +15,32 @@ typedef struct {
     Batches batches;
     Buffer **buffer_of; /* by node id */
     Nodes *results;     /* by a step's id */
-    Buffer *inputs;
+    Buffer **inputs;
     Buffers buffers, freed_inputs;
     Table narrow;
 } Planner;
 
 /* Buffers */
 
-static Buffer *buffer_of(const Planner *n, const Node *node) {
-    if (ir_input_of(node) >= 0)
-        return &n->inputs[node->with.position];
+/* The node whose memory it has. */
+static const Node *owner_of(const Planner *n, const Node *node) {
     if (node->op == OP_MUTATED)
-        return buffer_of(n, node->operands[1]->location.base);
+        return owner_of(n, node->operands[1]->location.base);
     if (node->op == OP_SCATTER)
-        return buffer_of(n, node->operands[0]);
+        return owner_of(n, node->operands[0]);
     if (node->op == OP_RESULT && flash_sums_of(node->operands[0]))
-        return buffer_of(n, flash_sums_of(node->operands[0]));
+        return owner_of(n, flash_sums_of(node->operands[0]));
     const Node *donor = n->f->of[node->id].donor;
-    return donor ? buffer_of(n, donor) : n->buffer_of[node->id];
+    return donor ? owner_of(n, donor) : node;
+}
+
+static Buffer **slot_of(const Planner *n, const Node *node) {
+    node = owner_of(n, node);
+    return ir_input_of(node) >= 0 ? &n->inputs[ir_input_of(node)] : &n->buffer_of[node->id];
+}
+
+static Buffer *buffer_of(const Planner *n, const Node *node) {
+    return *slot_of(n, node);
 }
 
 static View *make_view(Planner *n, const Buffer *buffer, Type *type) {
@@ -66,7 +74,7 @@ static void extend_lives(Planner *n, const Node *member, int position) {
         if (!flash_sums_of(member))
             add_buffer(n, result, position);
     /* A kernel leaves out a store that nothing reads, but a step writes its value regardless. */
-    bool is_always_written = ir_class(member) == CLASS_STEP && ir_has_value(member);
+    bool is_always_written = !group_is_kernel(facts->group) && ir_has_value(member);
     if (is_always_written || (facts->escapes && !facts->on_chip && !buffer_of(n, member)))
         add_buffer(n, member, position);
     EACH (read, facts->reads) {
@@ -166,7 +174,8 @@ static Gcd__Launch *make_launch(Planner *n, const Batch *batch) {
     return launch;
 }
 
-static Gcd__Matmul *make_matmul(Planner *n, const Node *node) {
+static Gcd__Matmul *make_matmul(Planner *n, const Group *group) {
+    const Node *node = group->members.at[0];
     Gcd__Matmul *matmul = MESSAGE(n->arena, matmul);
     matmul->a = view_of(n, node->operands[0]);
     matmul->b = view_of(n, node->operands[1]);
@@ -174,6 +183,7 @@ static Gcd__Matmul *make_matmul(Planner *n, const Node *node) {
     matmul->out = view_of(n, node);
     const Graph *graph = n->ir->session->graph;
     bool is_f16 = node->dtype == F16, is_bf16 = node->dtype == BF16;
+    matmul->algorithm = (uint32_t)group->algorithm;
     matmul->tf32 = graph->tf32;
     matmul->reduced_precision_sums = graph->reduced_precision_sums ||
                                      (is_f16 && graph->reduced_precision_f16_sums) ||
@@ -223,7 +233,7 @@ static void add_work(Planner *n, const Batch *batch) {
     if (batch->kernels.count)
         add_step(n, batch, GCD__STEP__KIND_LAUNCH)->launch = make_launch(n, batch);
     else if (node->op == OP_MATMUL)
-        add_step(n, batch, GCD__STEP__KIND_MATMUL)->matmul = make_matmul(n, node);
+        add_step(n, batch, GCD__STEP__KIND_MATMUL)->matmul = make_matmul(n, batch->groups.at[0]);
     else if (node->op == OP_CONVOLVE)
         add_step(n, batch, GCD__STEP__KIND_CONVOLUTION)->convolution = make_convolution(n, node);
     else if (node->op == OP_LIBRARY)
@@ -267,7 +277,7 @@ static void add_input(Planner *n, const Import *import) {
         input->scalar = size_of(n->sizes, import->scalar);
     }
     parameter->mutated = import->is_written;
-    Buffer *buffer = &n->inputs[n->plan->n_inputs];
+    Buffer *buffer = n->inputs[n->plan->n_inputs] = NEW(n->arena, Buffer);
     *buffer = (Buffer){import->dtype, dims_span(n->ir->algebra, &import->sizes, &import->strides),
                        .given = true, .number = (int)n->plan->n_inputs};
     if (n->ir->is_backward && !import->scalar)
@@ -287,7 +297,7 @@ static void add_output(Planner *n, const Export *export) {
     if (export->scalar || export->kind == GCD__OUTPUT__KIND__NONE)
         return;
     Buffer *buffer =
-        export->node ? buffer_of(n, export->node->location.base) : &n->inputs[export->base];
+        export->node ? buffer_of(n, export->node->location.base) : n->inputs[export->base];
     output->view = make_view(
         n, buffer,
         size_type_of(n->sizes, export->dtype, &export->sizes, &export->strides, export->offset));
@@ -309,20 +319,60 @@ static void add_output(Planner *n, const Export *export) {
     }
 }
 
+static Planner new_planner(const Fusion *f, Assembly *assembly, Batches batches) {
+    Ir *ir = f->ir;
+    SizeTable *sizes = NEW(ir->arena, SizeTable);
+    *sizes = (SizeTable){ir->arena, MESSAGE(ir->arena, plan)};
+    return (Planner){f,
+                     ir,
+                     ir->arena,
+                     assembly,
+                     sizes->plan,
+                     sizes,
+                     batches,
+                     NEW_ARRAY(ir->arena, Buffer *, ir->nodes.count),
+                     NEW_ARRAY(ir->arena, Nodes, ir->nodes.count),
+                     NEW_ARRAY(ir->arena, Buffer *, ir->inputs.count)};
+}
+
+static void provide(Planner *n, const Node *node) {
+    Buffer **slot = slot_of(n, node);
+    if (*slot)
+        return;
+    const Node *owner = owner_of(n, node);
+    const Import *input = ir_input_of(owner) >= 0 ? n->ir->inputs.at[ir_input_of(owner)] : NULL;
+    *slot = NEW(n->arena, Buffer);
+    **slot =
+        (Buffer){owner->dtype, input ? dims_span(n->ir->algebra, &input->sizes, &input->strides)
+                                     : dims_span(n->ir->algebra, &owner->sizes, &owner->strides)};
+    PUSH(n->arena, n->buffers, *slot);
+}
+
+Plan *make_trial(const Fusion *f, Assembly *assembly, Batches batches) {
+    Planner n = new_planner(f, assembly, batches);
+    EACH (batch, batches) {
+        EACH (member, batch->groups.at[0]->members) {
+            if (f->of[member->id].escapes || member->op == OP_MATMUL)
+                provide(&n, member);
+            EACH (read, f->of[member->id].reads)
+                if (f->of[read->id].escapes)
+                    provide(&n, read);
+        }
+    }
+    number_buffers(&n);
+    EACH (buffer, n.buffers)
+        add_step(&n, batches.at[0], GCD__STEP__KIND_ALLOCATE)->allocate = (uint32_t)buffer->number;
+    EACH (batch, batches)
+        add_work(&n, batch);
+    EACH (buffer, n.buffers)
+        add_step(&n, batches.at[0], GCD__STEP__KIND_FREE)->free = (uint32_t)buffer->number;
+    return n.plan;
+}
+
 Plan *make_plan(const Fusion *f, Assembly *assembly) {
     Ir *ir = f->ir;
     choose_donors(f);
-    SizeTable sizes = {ir->arena, MESSAGE(ir->arena, plan)};
-    Planner n = {f,
-                 ir,
-                 ir->arena,
-                 assembly,
-                 sizes.plan,
-                 &sizes,
-                 batch_kernels(f),
-                 NEW_ARRAY(ir->arena, Buffer *, ir->nodes.count),
-                 NEW_ARRAY(ir->arena, Nodes, ir->nodes.count),
-                 NEW_ARRAY(ir->arena, Buffer, ir->inputs.count)};
+    Planner n = new_planner(f, assembly, batch_kernels(f));
     n.plan->symbols = ir->session->symbols;
     n.plan->n_symbols = ir->session->graph->n_symbols;
     EACH (import, ir->inputs)
@@ -335,6 +385,6 @@ Plan *make_plan(const Fusion *f, Assembly *assembly) {
         add_output(&n, output);
     /* Bounds could change what is saved, on which all of a graph's artifacts must agree. */
     for (size_t i = 0; !ir->backward && !ir->is_backward && i < ir->few_extents.count; i++)
-        ADD(ir->arena, n.plan, few_extents, size_of(&sizes, ir->few_extents.at[i]));
+        ADD(ir->arena, n.plan, few_extents, size_of(n.sizes, ir->few_extents.at[i]));
     return n.plan;
 }

@@ -44,6 +44,11 @@ typedef struct {
     Artifact *artifact;
     LIST(const char *) sources; /* one for each of its kernels */
     Table numbers;              /* of the sources */
+    size_t picked;              /* of the options' picks */
 } Assembly;
 
 Plan *make_plan(const Fusion *f, Assembly *assembly);
+/* See Choice in artifact.proto. */
+Plan *make_trial(const Fusion *f, Assembly *assembly, Batches batches);
+/* Settles how each product is run. It comes before the plan is made. */
+void choose_products(Fusion *f, Assembly *assembly);

@@ -34,7 +34,7 @@ static bool keeps_its_lanes(const Emitter *e) {
 /* A kernel that waits by itself loses its restricted pointers, which a short one does not miss. */
 static bool should_overlap(const Emitter *e) {
     Session *session = e->ir->session;
-    if (e->group->anchor && e->group->anchor->op == OP_FLASH)
+    if (e->group->tiling || (e->group->anchor && e->group->anchor->op == OP_FLASH))
         return false;
     bool is_short = expr_mul(e->body->rows, e->body->length)->max <= MOST_OVERLAPPED_POINTS;
     return (is_short || group_has_matrix(e->group)) && session->target->capability >= 90 &&
@@ -58,7 +58,7 @@ static Kernel *make_kernel(const Group *group, int most_lanes) {
 Kernel *schedule_kernel(const Group *group) {
     const Fusion *f = group->body->f;
     EACH (member, group->members)
-        if ((f->of[member->id].escapes || !ir_has_value(member)) &&
+        if ((f->of[member->id].escapes || group->keeps_product || !ir_has_value(member)) &&
             !expr_is(ir_numel(f->ir, member), 0))
             return make_kernel(group, MAX_LANES);
     return NULL;

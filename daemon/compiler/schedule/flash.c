@@ -1,7 +1,6 @@
 /* Attention that stores no scores. kernels/flash.cuh has the main loops. */
 #include "daemon/compiler/flash/flash.h"
 
-#include <inttypes.h>
 #include <math.h>
 
 #include "daemon/compiler/emit/reader.h"
@@ -68,10 +67,7 @@ static int64_t count_section(const Loop *k) {
 static void define_shape(Emitter *e, const Loop *k) {
     const Tiling *t = &k->tiling;
     int rows = t->groups * FLASH_GROUP_ROWS;
-    const struct {
-        const char *name;
-        int64_t value;
-    } constants[] = {
+    const ShapeConstant constants[] = {
         {"GROUPS", t->groups},
         {"ROWS", rows},
         {"COLUMNS", t->columns},
@@ -92,11 +88,7 @@ static void define_shape(Emitter *e, const Loop *k) {
         {"WANTS_KEYS", k->results[0] != NULL},
         {"WANTS_VALUES", k->results[1] != NULL},
     };
-    line(e, "struct Shape {");
-    line(e, "typedef %s T;", spell_stored_type(k->rows->dtype));
-    for (size_t i = 0; i < COUNT_OF(constants); i++)
-        line(e, "enum { %s = %" PRId64 " };", constants[i].name, constants[i].value);
-    line(e, "};");
+    schedule_define_shape(e, k->rows->dtype, constants, COUNT_OF(constants));
 }
 
 /* A function of the element's index. It gives both nodes' values, if there are two. Returns its

@@ -17,6 +17,7 @@ typedef struct {
 
 /* The first that accepts a group gets it. The word begins the names of its kernels. */
 #define SCHEDULES(X)                                                                               \
+    X(SCHEDULE_GEMM, "gemm") /* a block takes tiles of a matrix product, one after another */      \
     X(SCHEDULE_PRODUCT, "product")     /* a block takes 16 columns of a thin product */            \
     X(SCHEDULE_ATTENTION, "attention") /* a block takes the few queries that share their keys */   \
     X(SCHEDULE_FLASH, "flash") /* a block takes rows of attention's scores, until none is left */  \
@@ -42,6 +43,16 @@ const Expr *schedule_count_blocks(const Expr *extent, int64_t each);
 /* These give blocks of one thread. Its lanes are neighbours in one row, or neighbouring rows. */
 Geometry geometry_with_lanes_along(const Body *body, int lanes);
 Geometry geometry_with_lanes_across(const Body *body, int lanes);
+
+/* shape.c: for a main loop that is a template. */
+
+typedef struct {
+    const char *name;
+    int64_t value;
+} ShapeConstant;
+
+/* A struct called Shape, which has the dtype as T. */
+void schedule_define_shape(Emitter *e, DType dtype, const ShapeConstant *constants, size_t count);
 
 /* teams.c: for emitting. A *team* is the `along` threads that share a row. */
 

@@ -11,7 +11,7 @@
 #include "client/lib/device/cuda/libraries.h"
 #include "common/table.h"
 
-enum { MAX_WORKSPACE = 32 << 20, MAX_CHOICES = 4096, F16_ONE = 0x3c00 };
+enum { MAX_WORKSPACE = 32 << 20, MAX_CHOICES = 4096, MOST_GUESSES = 8, F16_ONE = 0x3c00 };
 
 // clang-format off
 #define FUNCTIONS(X) \
@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     Operand operands[3]; /* b', a', out' */
     int64_t dtype, batch, bias_alignment, tf32, reduced_precision_sums, f16_accumulation,
-        no_split_k;
+        no_split_k, algorithm;
 } Problem;
 
 typedef struct {
@@ -115,7 +115,8 @@ static Problem problem_of(const Product *p) {
                      p->tf32,
                      p->reduced_precision_sums,
                      p->f16_accumulation,
-                     p->no_split_k};
+                     p->no_split_k,
+                     p->algorithm % MOST_GUESSES};
 }
 
 #define SET(blas, kind, object, attribute, type, value)                                            \
@@ -186,13 +187,15 @@ static void choose(Blas *blas, const Problem *problem, const void *bias, Choice 
         SET(blas, MatmulPreference, &wishes, alignments[i], uint32_t, (uint32_t)bytes);
     }
     int found = 0;
+    cublasLtMatmulHeuristicResult_t guesses[MOST_GUESSES];
     cublasLtMatrixLayout_t layouts = choice->layouts;
     check(blas,
           blas->cublasLtMatmulAlgoGetHeuristic(blas->handle, &choice->operation, &layouts[0],
-                                               &layouts[1], &layouts[2], &layouts[2], &wishes, 1,
-                                               &choice->best, &found),
+                                               &layouts[1], &layouts[2], &layouts[2], &wishes,
+                                               (int)problem->algorithm + 1, guesses, &found),
           "choose an algorithm");
     check(blas, found ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED, "choose an algorithm");
+    choice->best = guesses[found - 1];
 }
 
 typedef struct {

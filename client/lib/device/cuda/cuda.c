@@ -249,6 +249,8 @@ static bool open_gpu(Gpu *gpu, int ordinal, Error *error) {
     gpu->driver.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                                      gpu->gpu);
     snprintf(gpu->base.target, sizeof gpu->base.target, "sm_%d%d", major % 100, minor % 10);
+    if (gpu->driver.has_graphs)
+        gpu->driver.cuDeviceGetName(gpu->base.card, sizeof gpu->base.card - 1, gpu->gpu);
     return driver_check(&gpu->driver, gpu->driver.cuDevicePrimaryCtxRetain(&gpu->context, gpu->gpu),
                         "open the GPU", error);
 }

@@ -20,7 +20,7 @@
     X(cuThreadExchangeStreamCaptureMode) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) \
     X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuUserObjectCreate) X(cuGraphRetainUserObject) \
     X(cuEventCreate) X(cuEventRecord) X(cuEventQuery) X(cuEventDestroy) X(cuLaunchKernelEx) \
-    X(cuFuncSetAttribute) X(cuTensorMapEncodeTiled)
+    X(cuFuncSetAttribute) X(cuTensorMapEncodeTiled) X(cuDeviceGetName)
 // clang-format on
 
 typedef struct {

@@ -201,7 +201,7 @@ Device *device_open_emulator(Error *error) {
         return NULL;
     }
     *emulator = (Emulator){
-        {&methods, "emu", &emulator->captured, &emulator->lock, PTHREAD_MUTEX_INITIALIZER},
+        {&methods, "emu", "emu", &emulator->captured, &emulator->lock, PTHREAD_MUTEX_INITIALIZER},
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .replaying = PTHREAD_MUTEX_INITIALIZER};
     return &emulator->base;

@@ -52,6 +52,9 @@ def _describe_entry(entry: Entry, inspection: "_native.Inspection") -> Iterator[
         sections["not compiled"].setdefault(label, []).append([position])
     for title, rows in sections.items():
         yield from _section(title, rows, entry)
+    if summary["times"]:
+        yield "    choices"
+        yield from (f"      {line}" for line in summary["times"].splitlines())
 
 
 def _describe(notes: Notes) -> Iterator[str]:

@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from torch_gcd import _stats
+from torch_gcd._daemon import TUNING
 from torch_gcd._graph.flags import budget_lines, float8_lines, math_flags
 from torch_gcd._graph.graph import DTYPES, Call, Graph, Marker, Value, is_held, is_operand
 from torch_gcd._graph.rules import has_flag, is_left_to_pytorch
@@ -147,7 +148,7 @@ class _Writer:
 
 
 @_stats.timed("record")
-def write_text(graph: Graph) -> Text:
+def write_text(graph: Graph, tunes: bool = False) -> Text:
     writer = _Writer(graph)
     tensors = [v for v in graph.inputs + [value for value, _ in graph.constants] if v.native]
     roles = dict.fromkeys(graph.parameters, " requires_grad")
@@ -163,6 +164,7 @@ def write_text(graph: Graph) -> Text:
     }
     lines = [
         *math_flags(graph.device),
+        *([TUNING] if tunes else []),
         *float8_lines({value.fake.dtype for value in writer.names}),
         *(budget_lines() if graph.parameters else ()),
         *writer.sizes.declarations,

@@ -20,8 +20,13 @@ static Node *between(CallSite *s, Node *x, double low, double high) {
     return opk(s, OP_MIN, opk(s, OP_MAX, x, low), high);
 }
 
-static Node *logistic(const CallSite *s, Node *x) {
-    return kop(s, OP_DIV, 1, one_plus_exp_minus(s, x));
+static bool is_short(CallSite *s) {
+    DType dtype = arg_tensor(s, 0)->dtype;
+    return dtype == F16 || dtype == BF16;
+}
+
+static Node *logistic(const CallSite *s, Node *x, bool ends_short) {
+    return ends_short ? op1(s, OP_QUICK_LOGISTIC, x) : kop(s, OP_DIV, 1, one_plus_exp_minus(s, x));
 }
 
 static Node *is_inside(CallSite *s, Node *x, double low, double high) {
@@ -38,14 +43,16 @@ static Node *relu(CallSite *s) {
 
 static Node *sigmoid(CallSite *s) {
     DType dtype = site_float(s, arg_tensor(s, 0)->dtype);
-    Node *x = arg_operand(s, 0, dtype), *y = cast(s, logistic(s, x), dtype), *wide = widen(s, y);
+    Node *x = arg_operand(s, 0, dtype), *y = cast(s, logistic(s, x, is_short(s)), dtype),
+         *wide = widen(s, y);
     return site_slope(s, y, x, mul(s, kop(s, OP_SUB, 1, wide), wide), NULL);
 }
 
 static Node *silu(CallSite *s) {
-    Node *x = arg_float(s, 0), *gate = logistic(s, x);
+    Node *x = arg_float(s, 0), *gate = logistic(s, x, is_short(s));
     Node *slope = mul(s, gate, kop(s, OP_ADD, 1, mul(s, x, kop(s, OP_SUB, 1, gate))));
-    return narrow(s, site_slope(s, op2(s, OP_DIV, x, one_plus_exp_minus(s, x)), x, slope, NULL));
+    Node *y = is_short(s) ? mul(s, x, gate) : op2(s, OP_DIV, x, one_plus_exp_minus(s, x));
+    return narrow(s, site_slope(s, y, x, slope, NULL));
 }
 
 static Node *gelu(CallSite *s) {
@@ -54,7 +61,10 @@ static Node *gelu(CallSite *s) {
     const char *approximation = arg_word(s, 1, "none");
     if (!strcmp(approximation, "tanh")) {
         Node *inner = ir_pointwise(s->ir, OP_FMA, mul(s, square, x), like(s, x, kappa), x);
-        curve = op1(s, OP_TANH, opk(s, OP_MUL, inner, beta));
+        curve = is_short(s) ? ir_pointwise(s->ir, OP_FMA,
+                                           logistic(s, opk(s, OP_MUL, inner, 2 * beta), true),
+                                           like(s, x, 2), like(s, x, -1))
+                            : op1(s, OP_TANH, opk(s, OP_MUL, inner, beta));
         half_rise = mul(s, kop(s, OP_SUB, 1, mul(s, curve, curve)),
                         opk(s, OP_ADD, opk(s, OP_MUL, square, 1.5 * beta * kappa), beta / 2));
     } else if (!strcmp(approximation, "none")) {
@@ -119,7 +129,7 @@ static Node *softplus(CallSite *s) {
 
 static Node *mish(CallSite *s) {
     Node *x = arg_float(s, 0), *gate = op1(s, OP_TANH, op1(s, OP_LOG1P, op1(s, OP_EXP, x)));
-    Node *rise = mul(s, mul(s, x, logistic(s, x)), kop(s, OP_SUB, 1, mul(s, gate, gate)));
+    Node *rise = mul(s, mul(s, x, logistic(s, x, false)), kop(s, OP_SUB, 1, mul(s, gate, gate)));
     return narrow(s, site_slope(s, mul(s, x, gate), x, op2(s, OP_ADD, gate, rise), NULL));
 }
 
@@ -146,7 +156,7 @@ static Node *glu(CallSite *s) {
     if (!x->sizes.rank || !expr_is_multiple(x->sizes.at[dim], 2))
         INVALID(s, "the dimension's size must be even");
     const Expr *half = expr_over(x->sizes.at[dim], 2), *one = ir_int(s->ir, 1);
-    Node *b = ir_slice(s->ir, x, dim, half, half, one), *gate = logistic(s, b);
+    Node *b = ir_slice(s->ir, x, dim, half, half, one), *gate = logistic(s, b, is_short(s));
     gate = site_slope(s, gate, b, mul(s, kop(s, OP_SUB, 1, gate), gate), NULL);
     return narrow(s, mul(s, ir_slice(s->ir, x, dim, ir_int(s->ir, 0), half, one), gate));
 }
@@ -154,7 +164,7 @@ static Node *glu(CallSite *s) {
 Node *formula_log_sigmoid(const CallSite *s, Node *x) {
     Node *tail = op1(s, OP_LOG1P, op1(s, OP_EXP, op1(s, OP_NEG, op1(s, OP_ABS, x))));
     Node *y = op2(s, OP_SUB, opk(s, OP_MIN, x, 0), tail);
-    return site_slope(s, y, x, logistic(s, op1(s, OP_NEG, x)), NULL);
+    return site_slope(s, y, x, logistic(s, op1(s, OP_NEG, x), false), NULL);
 }
 
 static Node *log_sigmoid(CallSite *s) {

@@ -40,7 +40,11 @@ static Node *library_convolution(CallSite *s, const Window *w, int64_t groups, L
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         for (int d = 0; d < w->rank; d++)
             ADD(arena, library, integers, lists[i].at[d]);
-    Node *x = arg_pinned(s, 0), *weight = arg_pinned(s, 1);
+    /* The library would copy the input to the result's format, with a kernel of its own. */
+    Node *x = arg_tensor(s, 0), *weight = arg_pinned(s, 1);
+    x = has_channels_last(&result.strides)
+            ? ir_pin(s->ir, x, dims_dense(&x->sizes, order_of_channels(&result.strides)))
+            : arg_pinned(s, 0);
     Node *step = ir_library(s->ir, library, 2, (Node *[]){x, weight});
     Node *operands[] = {ir_result(s->ir, step, 0, result.dtype, result.sizes, result.strides),
                         arg_tensor(s, 0), arg_tensor(s, 1)};

@@ -4,7 +4,17 @@
 /* PyTorch's numbers for the argument `reduction`. */
 enum { EACH_LOSS, MEAN, SUM };
 
-static Node *reduce_losses(CallSite *s, int position, Node *losses, Node *total_weight) {
+static Node *pass_on(Pullback *d, int operand) {
+    return operand ? NULL : d->g;
+}
+
+bool formula_is_cross_entropy(const Node *node) {
+    return node->with.derivative == pass_on;
+}
+
+/* `parts` are those of a cross entropy, whose first this fills in; or NULL. */
+static Node *reduce_losses(CallSite *s, int position, Node *losses, Node *total_weight,
+                           Node **parts) {
     int64_t reduction = arg_int(s, position, MEAN);
     if (reduction < EACH_LOSS || reduction > SUM)
         INVALID(s, "the reduction must be 0 (none), 1 (mean) or 2 (sum)");
@@ -12,6 +22,10 @@ static Node *reduce_losses(CallSite *s, int position, Node *losses, Node *total_
         return losses;
     Axes all = axes_all(losses->sizes.rank);
     Node *sum = ir_squeeze(s->ir, ir_reduce(s->ir, OP_ADD, losses, all), all);
+    if (parts) {
+        parts[ENTROPY_SUM] = sum;
+        sum = ir_derived(s->ir, (Attributes){.derivative = pass_on}, ENTROPY_PARTS, parts);
+    }
     return reduction == MEAN ? op2(s, OP_DIV, sum, total_weight) : sum;
 }
 
@@ -63,7 +77,11 @@ static Node *nll_loss(CallSite *s) {
     bool has_total = arg_int(s, 3, MEAN) != EACH_LOSS || !dim;
     site_yield(s,
                has_total ? cast(s, total, dtype) : ir_constant(ir, dtype, (Dims){0}, (Number){0}));
-    return cast(s, reduce_losses(s, 3, losses, total), dtype);
+    Node *parts[ENTROPY_PARTS] = {NULL, NULL, target, counts, weight}, *logarithms;
+    bool is_entropy = x->sizes.rank == 2 &&
+                      formula_is_log_softmax(x, dim, &parts[ENTROPY_LOGITS], &logarithms) &&
+                      parts[ENTROPY_LOGITS]->dtype == x->dtype;
+    return cast(s, reduce_losses(s, 3, losses, total, is_entropy ? parts : NULL), dtype);
 }
 
 static DType float_dtype(CallSite *s) {
@@ -75,7 +93,7 @@ static DType float_dtype(CallSite *s) {
 
 static Node *finish(CallSite *s, int position, Node *losses, DType dtype) {
     Node *count = ir_count(s->ir, losses, axes_all(losses->sizes.rank));
-    return cast(s, reduce_losses(s, position, losses, count), dtype);
+    return cast(s, reduce_losses(s, position, losses, count, NULL), dtype);
 }
 
 static Node *mse_loss(CallSite *s) {

@@ -1,0 +1,76 @@
+/* Matrix products as kernels of our own, on Hopper. kernels/gemm.cuh has the main loop.
+ *
+ * Alone, such a kernel only ties with cuBLASLt. It pays where it spares a trip through memory: by
+ * adding up several *terms*, each of which is a product, or by taking in the pointwise group that
+ * reads its result, its *epilogue*. */
+#pragma once
+
+#include "daemon/compiler/fuse/fusion.h"
+
+enum { GEMM_ROWS = 128, GEMM_DEPTH = 64, GEMM_MOST_TERMS = MAX_TENSOR_MAPS / 2 };
+
+static inline int gemm_count_terms(const Node *matmul) {
+    return matmul->count / 2;
+}
+
+/* NULL if it has none. */
+static inline Node *gemm_bias_of(const Node *matmul) {
+    return matmul->count % 2 ? matmul->operands[matmul->count - 1] : NULL;
+}
+
+/* operands.c */
+
+/* Whether the kernel can compute the node, once its operands lie right. */
+bool gemm_suits(const Ir *ir, const Node *node);
+bool gemm_can_read(const Ir *ir, const Node *matmul);
+/* Whether the operand's elements are neighbours down its columns, and not along its rows. */
+bool gemm_is_transposed(const Node *x);
+/* Only the kernel adds up terms, so it copies those that it could not read. */
+void gemm_place_operands(Ir *ir);
+
+/* cost.c */
+
+typedef struct GemmTiling {
+    int columns, stages;
+    int finishers;   /* warps that run the epilogue */
+    double slowdown; /* of the main loop */
+} GemmTiling;
+
+enum { GEMM_TILINGS = 4 };
+extern const GemmTiling gemm_tilings[GEMM_TILINGS];
+
+/* For each element. */
+typedef struct {
+    double weight, bytes;
+} EpilogueCost;
+
+int gemm_shared_bytes(const GemmTiling *tiling);
+int64_t gemm_count_tiles(const Node *matmul, const GemmTiling *tiling);
+const GemmTiling *gemm_best_tiling(const Target *target, const Node *matmul, EpilogueCost cost);
+/* That is, cuBLASLt with a kernel after it. */
+bool gemm_beats_library(const Target *target, const Node *matmul, EpilogueCost cost);
+
+/* terms.c */
+
+/* Moves a constant factor from a product's result to an operand that is much smaller. */
+void scale_products(Ir *ir);
+void sum_products(Ir *ir);
+
+/* epilogues.c */
+
+/* How one MATMUL may be run. */
+typedef struct {
+    Group *group;    /* that it has to itself */
+    Group *epilogue; /* NULL if no group could be one */
+    bool is_kept;    /* something besides that group needs its result */
+    EpilogueCost cost;
+} GemmSite;
+
+typedef LIST(GemmSite *) GemmSites;
+
+/* Follows join_products(). */
+GemmSites gemm_find_sites(const Fusion *f);
+/* The kernel's group, which is not yet part of the fusion. */
+Group *gemm_make_group(const Fusion *f, const GemmSite *site, const GemmTiling *tiling);
+/* Puts it in the place of the site's groups. fusion_drop_merged() must follow. */
+void gemm_adopt(Fusion *f, const GemmSite *site, Group *group);
