@@ -7,6 +7,11 @@
 // threads take neighbouring elements, as those of any other kernel do.
 #include "fragments.cuh"
 
+// A *grouped* product has one term, whose rows or whose sum are cut into groups. With ROW_GROUPS
+// each has a right operand of its own, and rows after the last are zeros. With SUM_GROUPS each has
+// a result of its own, and the sum runs down both operands.
+enum { NO_GROUPS, ROW_GROUPS, SUM_GROUPS };
+
 struct Term {
     const TensorMap &a, &b;
     int depth;
@@ -17,7 +22,7 @@ struct Term {
 //   COLUMNS, STAGES, BYTES    of a tile; in the ring; of shared memory
 //   FINISHERS                 warps: 3 or 7
 //   A_DOWN, B_DOWN            whether the sum runs down the columns of the operand, as it lies
-//   HAS_BIAS
+//   HAS_BIAS, GROUPING
 //   AHEAD                     packs whose loads a thread starts before it finishes the first
 template <class Shape>
 struct Gemm {
@@ -39,16 +44,18 @@ struct Gemm {
     struct Shared {
         Stage stages[STAGES];
         Tile<T, ROWS, COLUMNS> result;
-        Barrier full[STAGES], empty[STAGES], result_full, result_empty;
+        Barrier full[STAGES], empty[STAGES], result_full, result_empty, cleared;
     };
 
-    struct Corner {
-        int row, column;
+    struct Job {
+        int row, column; // of the tile's corner
+        int group, start, end;
     };
 
     struct Ring {
         int slot = 0;
         unsigned round = 0; // its parity
+        unsigned clearings = 0;
 
         DEVICE void advance() {
             if (++slot == STAGES)
@@ -57,40 +64,73 @@ struct Gemm {
     };
 
     int rows, columns, blocks;
+    int groups, extent; // what they cut up
+    const int *ends;
     Shared &shared = dynamic_shared<Shared, Shape::BYTES>();
 
-    // It gives each tile's corner and parity. Tiles that run together make up a square, more or
-    // less, so that they find their operands in the second-level cache.
+    // It gives each tile's job and parity. Tiles that run together make up a square, more or less,
+    // so that they find their operands in the second-level cache.
     template <class Visit>
     DEVICE void for_each_tile(const Visit &visit) const {
-        const unsigned high = (rows + ROWS - 1) / ROWS, wide = (columns + COLUMNS - 1) / COLUMNS;
-        for (unsigned i = blockIdx.x, parity = 0; i < high * wide; i += blocks, parity ^= 1) {
-            const unsigned top = i / (BAND * wide) * BAND, within = i - top * wide;
-            const unsigned height = minimum<unsigned>(high - top, BAND);
-            visit(Corner{int(top + within % height) * ROWS, int(within / height) * COLUMNS},
-                  parity);
+        constexpr bool BY_ROWS = Shape::GROUPING == ROW_GROUPS;
+        const unsigned wide = (columns + COLUMNS - 1) / COLUMNS;
+        unsigned i = blockIdx.x, parity = 0;
+        for (int group = 0, start = 0; group < (Shape::GROUPING ? groups + BY_ROWS : 1); group++) {
+            const int end = group < groups && Shape::GROUPING
+                                ? minimum(maximum(ends[group], start), extent)
+                                : extent;
+            const unsigned high = ((BY_ROWS ? end - start : rows) + ROWS - 1) / ROWS;
+            for (; i < high * wide; i += blocks, parity ^= 1) {
+                const unsigned top = i / (BAND * wide) * BAND, within = i - top * wide;
+                const unsigned height = minimum<unsigned>(high - top, BAND);
+                const int row = (BY_ROWS ? start : 0) + (top + within % height) * ROWS;
+                visit(Job{row, int(within / height) * COLUMNS, group, start, end}, parity);
+            }
+            i -= high * wide;
+            start = end;
         }
     }
 
+    DEVICE int depth_of(const Term &term, const Job &job) const {
+        return Shape::GROUPING == SUM_GROUPS                          ? job.end - job.start
+               : Shape::GROUPING == ROW_GROUPS && job.group == groups ? 0
+                                                                      : term.depth;
+    }
+
     template <bool DOWN, class Operand>
-    static DEVICE void copy(Operand &tile, const TensorMap &source, int line, int k,
+    static DEVICE void copy(Operand &tile, const TensorMap &source, int matrix, int line, int k,
                             Barrier &full) {
         UNROLLED for (int p = 0; p < tile.PANELS; p++) {
-            copy_box(tile.panels[p], source, 0, 0, DOWN ? k : line,
+            copy_box(tile.panels[p], source, 0, matrix, DOWN ? k : line,
                      (DOWN ? line : k) + p * tile.WIDTH, full);
         }
     }
 
-    DEVICE void copy(const Term &term, Corner corner, Ring &ring) const {
-        UNROLLED_BY(1) for (int k = 0; k < term.depth; k += DEPTH, ring.advance()) {
+    DEVICE void copy(const Term &term, const Job &job, Ring &ring) const {
+        const int first = Shape::GROUPING == SUM_GROUPS ? job.start : 0,
+                  end = first + depth_of(term, job);
+        UNROLLED_BY(1) for (int k = first; k < end; k += DEPTH, ring.advance()) {
             Stage &stage = shared.stages[ring.slot];
             Barrier &full = shared.full[ring.slot];
             shared.empty[ring.slot].wait(ring.round ^ 1);
             expect_bytes(full, sizeof stage);
-            copy<Shape::A_DOWN>(stage.a, term.a, corner.row, k, full);
-            copy<Shape::B_DOWN>(stage.b, term.b, corner.column, k, full);
+            copy<Shape::A_DOWN>(stage.a, term.a, 0, job.row, k, full);
+            copy<Shape::B_DOWN>(stage.b, term.b, Shape::GROUPING == ROW_GROUPS ? job.group : 0,
+                                job.column, k, full);
             full.arrive();
         }
+    }
+
+    // A group's last step has the start of the next one's sum. Each panel has a row for each term.
+    DEVICE void clear(Stage &stage, int first, unsigned parity) const {
+        const auto pieces = reinterpret_cast<Pack<unsigned, 4> *>(&stage);
+        for (unsigned i = threadIdx.x; i < sizeof stage / 16; i += 32 * MULTIPLIERS) {
+            if (i / 8 % DEPTH >= first)
+                pieces[i] = {};
+        }
+        show_stores_to_products();
+        arrive_as_warp(shared.cleared);
+        shared.cleared.wait(parity);
     }
 
     template <bool DOWN, class Operand>
@@ -98,7 +138,7 @@ struct Gemm {
         return DOWN ? describe(tile, k, line) : describe(tile, line, k);
     }
 
-    DEVICE void add_up(Sums<COLUMNS> &sums, int steps, Ring &ring) const {
+    DEVICE void add_up(Sums<COLUMNS> &sums, int steps, int last_depth, Ring &ring) const {
         constexpr int N = IS_CROWDED && COLUMNS == 256 ? 128 : COLUMNS;
         const int first_row = shuffle(threadIdx.x / 128, 0) * 64;
         int before = 0;
@@ -106,6 +146,8 @@ struct Gemm {
         for (int step = 0; step < steps; step++, before = ring.slot, ring.advance()) {
             Stage &stage = shared.stages[ring.slot];
             shared.full[ring.slot].wait(ring.round);
+            if (Shape::GROUPING == SUM_GROUPS && step == steps - 1)
+                clear(stage, last_depth, ring.clearings++ % 2);
             open_products();
             UNROLLED for (int i = 0; i < DEPTH / 16 * (COLUMNS / N); i++) {
                 const int k = i / (COLUMNS / N) * 16, n = i % (COLUMNS / N) * N;
@@ -119,20 +161,27 @@ struct Gemm {
                 arrive_as_warp(shared.empty[before]);
         }
         finish<0>(sums);
-        arrive_as_warp(shared.empty[before]);
+        if (steps)
+            arrive_as_warp(shared.empty[before]);
     }
 
     // The threads of a warp hold a tile's bias between them.
-    DEVICE void multiply(int steps, const T *bias) const {
+    template <int COUNT>
+    DEVICE void multiply(const Term (&terms)[COUNT], const T *bias) const {
         Ring ring;
         Sums<COLUMNS> sums = {};
-        for_each_tile([&](Corner corner, unsigned parity) {
+        for_each_tile([&](const Job &job, unsigned parity) {
             Chunk<T, 2> biases[COLUMNS / 64];
             UNROLLED for (int i = 0; Shape::HAS_BIAS && i < COLUMNS / 64; i++) {
-                const int column = corner.column + i * 64 + threadIdx.x % 32 * 2;
+                const int column = job.column + i * 64 + threadIdx.x % 32 * 2;
                 biases[i] = load_chunk<2, false>(bias + minimum(column, columns - 2), true);
             }
-            add_up(sums, steps, ring);
+            int steps = 0;
+            UNROLLED for (int t = 0; t < COUNT; t++) steps +=
+                (depth_of(terms[t], job) + DEPTH - 1) / DEPTH;
+            if constexpr (Shape::GROUPING != NO_GROUPS)
+                steps = shuffle(steps, 0); // tells NVRTC that all lanes agree
+            add_up(sums, steps, job.end - job.start - (steps - 1) * DEPTH, ring);
             shared.result_empty.wait(parity ^ 1);
             UNROLLED for (int i = 0; i < sums.COUNT; i += 2) {
                 float first = sums.at[i], second = sums.at[i + 1];
@@ -141,7 +190,7 @@ struct Gemm {
                         shuffle(biases[i / 32].words[0], sums.column(i) % 64 / 2)};
                     first += unpack(pair, 0), second += unpack(pair, 1);
                 }
-                const unsigned both = round_pair<T>(first, second);
+                const unsigned both = Shape::GROUPING && !steps ? 0 : round_pair<T>(first, second);
                 *reinterpret_cast<unsigned *>(
                     shared.result.at(sums.row(sums.half(i)), sums.column(i))) = both;
             }
@@ -150,26 +199,28 @@ struct Gemm {
     }
 
     template <int AHEAD, class Epilogue>
-    DEVICE void finish_packs(Corner corner, int pack, const Epilogue &epilogue) const {
+    DEVICE void finish_packs(const Job &job, int pack, const Epilogue &epilogue) const {
         const int row = minimum(quotient(pack, COLUMNS / 8), ROWS - 1), x = rest(pack, COLUMNS / 8);
+        const int end = Shape::GROUPING == ROW_GROUPS ? job.end : rows;
+        const int above = Shape::GROUPING == SUM_GROUPS ? job.group * rows : 0;
         const bool is_live =
-            pack < ROWS * COLUMNS / 8 && corner.row + row < rows && corner.column + 8 * x < columns;
-        const auto finish_pack = epilogue(minimum(corner.row + row, rows - 1),
-                                          minimum(corner.column / 8 + x, columns / 8 - 1), is_live);
+            pack < ROWS * COLUMNS / 8 && job.row + row < end && job.column + 8 * x < columns;
+        const auto finish_pack = epilogue(above + minimum(job.row + row, end - 1),
+                                          minimum(job.column / 8 + x, columns / 8 - 1), is_live);
         if constexpr (AHEAD > 1)
-            finish_packs<AHEAD - 1>(corner, pack + 32 * FINISHERS, epilogue);
+            finish_packs<AHEAD - 1>(job, pack + 32 * FINISHERS, epilogue);
         const Pack<T, 8> products = *reinterpret_cast<Pack<T, 8> *>(shared.result.at(row, 8 * x));
         finish_pack(products);
     }
 
     template <class Epilogue>
     DEVICE void finish_tiles(const Epilogue &epilogue) const {
-        for_each_tile([&](Corner corner, unsigned parity) {
+        for_each_tile([&](const Job &job, unsigned parity) {
             shared.result_full.wait(parity);
             UNROLLED_BY(1)
             for (int pack = threadIdx.x - 32 * MULTIPLIERS; pack < ROWS * COLUMNS / 8;
                  pack += Shape::AHEAD * 32 * FINISHERS)
-                finish_packs<Shape::AHEAD>(corner, pack, epilogue);
+                finish_packs<Shape::AHEAD>(job, pack, epilogue);
             arrive_as_warp(shared.result_empty);
         });
     }
@@ -185,14 +236,14 @@ struct Gemm {
             (is_stage ? shared.empty[threadIdx.x] : shared.result_empty)
                 .start(is_stage ? MULTIPLIERS : FINISHERS);
         }
+        if (threadIdx.x == 0)
+            shared.cleared.start(MULTIPLIERS);
         barrier();
         const int warp = shuffle(threadIdx.x / 32, 0);
         if (warp < MULTIPLIERS) {
             if constexpr (IS_CROWDED)
                 claim_registers<160>();
-            int steps = 0;
-            UNROLLED for (int t = 0; t < COUNT; t++) steps += (terms[t].depth + DEPTH - 1) / DEPTH;
-            multiply(steps, bias);
+            multiply(terms, bias);
             return;
         }
         if constexpr (IS_CROWDED)
@@ -201,8 +252,8 @@ struct Gemm {
             finish_tiles(epilogue);
         } else if (threadIdx.x % 32 == 0) {
             Ring ring;
-            for_each_tile([&](Corner corner, unsigned) {
-                UNROLLED for (int t = 0; t < COUNT; t++) copy(terms[t], corner, ring);
+            for_each_tile([&](const Job &job, unsigned) {
+                UNROLLED for (int t = 0; t < COUNT; t++) copy(terms[t], job, ring);
             });
         }
     }

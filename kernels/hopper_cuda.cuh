@@ -26,6 +26,11 @@ DEVICE void copy_box(void *to, const TensorMap &map, int batch, int head, int ro
                  : "memory");
 }
 
+// Between a thread's stores to shared memory, and the barrier after which a product reads them.
+DEVICE void show_stores_to_products() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // All 128 threads of a warpgroup must call the rest.
 
 template <int COUNT>

@@ -30,6 +30,8 @@ inline void copy_box(void *to, const TensorMap &map, int batch, int head, int ro
     }
 }
 
+inline void show_stores_to_products() {}
+
 template <int COUNT>
 void shed_registers() {}
 

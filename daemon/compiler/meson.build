@@ -64,6 +64,7 @@ compiler_sources = files(
   'lower/rules/flex.c',
   'lower/rules/float8.c',
   'lower/rules/grid_sample.c',
+  'lower/rules/grouped.c',
   'lower/rules/indexing.c',
   'lower/rules/loss.c',
   'lower/rules/masked_scatter.c',

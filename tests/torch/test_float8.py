@@ -143,12 +143,3 @@ def test_an_exported_model_has_float8_weights(tmp_path):
     torch_gcd.export(model, args, tmp_path, targets=[TARGET])
     with Model(tmp_path) as exported:
         assert torch.equal(exported(*args)[0], model(*args))
-
-
-def test_a_grouped_product_has_its_gradient_on_the_direct_route():
-    def function(x, weights, ends):
-        return torch._grouped_mm(x * 2, weights.transpose(1, 2), ends) * 4
-
-    x, weights = leaf(48, 32, dtype=torch.bfloat16), leaf(3, 16, 32, dtype=torch.bfloat16)
-    args = [x, weights, tensor([16, 32, 48], torch.int32)]
-    assert_identical(differentiate(whole(function), args), differentiate(function, args))

@@ -34,6 +34,7 @@ MASKS = {
     "left_padding": lambda: (QUERY >= KEY) & (KEY > 135),
     "lowest": lambda: as_bias(padding() & (QUERY >= KEY), LOWEST),
     "a_bias": lambda: rand(1, 2, LENGTH, LENGTH, dtype=BF16),
+    "whole_rows": lambda: (QUERY % 7 > 0).expand(1, 1, LENGTH, LENGTH),
     "nothing_hidden": lambda: torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=DEVICE),
 }
 

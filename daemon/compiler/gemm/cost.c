@@ -26,11 +26,11 @@ int gemm_shared_bytes(const GemmTiling *t) {
 }
 
 static int64_t count_pieces(const Expr *size, int each) {
-    return (size->min + each - 1) / each;
+    return (expr_hint(size) + each - 1) / each;
 }
 
 int64_t gemm_count_tiles(const Node *matmul, const GemmTiling *tiling) {
-    return count_pieces(matmul->sizes.at[1], GEMM_ROWS) *
+    return matmul->sizes.at[0]->min * count_pieces(matmul->sizes.at[1], GEMM_ROWS) *
            count_pieces(matmul->sizes.at[2], tiling->columns);
 }
 
@@ -38,13 +38,20 @@ static double time_to_multiply(const Node *matmul) {
     int64_t steps = 0;
     for (int i = 0; i + 1 < matmul->count; i += 2)
         steps += count_pieces(matmul->operands[i]->sizes.at[2], GEMM_DEPTH);
-    return PER_MULTIPLY_ADD * GEMM_DEPTH * (double)steps;
+    return PER_MULTIPLY_ADD * GEMM_DEPTH * (double)steps / (double)matmul->sizes.at[0]->min;
+}
+
+static double count_elements(const Node *matmul) {
+    double count = 1;
+    for (int d = 0; d < 3; d++)
+        count *= (double)expr_hint(matmul->sizes.at[d]);
+    return count;
 }
 
 /* Each further term is written and read again. */
 static double time_apart(const Node *matmul, EpilogueCost cost) {
     int further = gemm_count_terms(matmul) - 1;
-    double elements = (double)matmul->sizes.at[1]->min * (double)matmul->sizes.at[2]->min;
+    double elements = count_elements(matmul);
     return elements * (time_to_multiply(matmul) + PER_BYTE * (cost.bytes + 4 * further)) +
            PER_LAUNCH * (1 + further);
 }
@@ -68,7 +75,16 @@ const GemmTiling *gemm_best_tiling(const Target *target, const Node *matmul, Epi
     return best;
 }
 
+static double least_time(const Target *target, const Node *matmul, EpilogueCost cost) {
+    return time_fused(target, matmul, cost, gemm_best_tiling(target, matmul, cost));
+}
+
 bool gemm_beats_library(const Target *target, const Node *matmul, EpilogueCost cost) {
-    return time_fused(target, matmul, cost, gemm_best_tiling(target, matmul, cost)) <
-           time_apart(matmul, cost);
+    return least_time(target, matmul, cost) < time_apart(matmul, cost);
+}
+
+bool gemm_gains_by_epilogue(const Target *target, const Node *product, EpilogueCost cost) {
+    return least_time(target, product, cost) < least_time(target, product, ONLY_STORING) +
+                                                   PER_LAUNCH +
+                                                   PER_BYTE * cost.bytes * count_elements(product);
 }

@@ -53,7 +53,7 @@ static bool can_run_later(const Fusion *f, const Node *product) {
 }
 
 static bool is_large(const Fusion *f, const Node *node, const Node *product) {
-    return expr_hint(ir_numel(f->ir, node)) >= ir_numel(f->ir, product)->min / 4;
+    return expr_hint(ir_numel(f->ir, node)) >= expr_hint(ir_numel(f->ir, product)) / 4;
 }
 
 static EpilogueCost cost_of(const Fusion *f, const Body *body, const Node *product) {
@@ -81,21 +81,25 @@ GemmSites gemm_find_sites(const Fusion *f) {
     for (size_t i = f->groups.count; i--;) {
         Group *group = f->groups.at[i];
         const Node *product = group->members.at[0];
-        if (product->op != OP_MATMUL)
+        if (!gemm_is_product(product))
             continue;
         GemmSite *site = NEW(ir->arena, GemmSite);
-        *site = (GemmSite){group, .is_kept = true, {0, 2}};
+        *site = (GemmSite){group, .is_kept = true, ONLY_STORING};
         PUSH(ir->arena, sites, site);
-        Group *reader = gemm_suits(ir, product) && gemm_can_read(ir, product)
-                            ? find_first_reader(f, group)
-                            : NULL;
+        Group *reader =
+            (gemm_needs_kernel(product) || (gemm_suits(ir, product) && gemm_can_read(ir, product)))
+                ? find_first_reader(f, group)
+                : NULL;
         if (!reader || is_taken[reader->position] || !follows_in_step(f, reader, product) ||
-            !can_run_later(f, product) ||
+            !can_run_later(f, product))
+            continue;
+        EpilogueCost cost = cost_of(f, reader->body, product);
+        if ((gemm_needs_kernel(product) &&
+             !gemm_gains_by_epilogue(ir->session->target, product, cost)) ||
             !session_applies(ir->session, PASS_EPILOGUES, product->call))
             continue;
         is_taken[reader->position] = true;
-        *site = (GemmSite){group, reader, is_read_elsewhere(f, product, reader),
-                           cost_of(f, reader->body, product)};
+        *site = (GemmSite){group, reader, is_read_elsewhere(f, product, reader), cost};
     }
     return sites;
 }

@@ -9,23 +9,44 @@
 
 enum { GEMM_ROWS = 128, GEMM_DEPTH = 64, GEMM_MOST_TERMS = MAX_TENSOR_MAPS / 2 };
 
+/* A GROUPED's `position`, as in kernels/gemm.cuh. Its last operand has the end of each group.
+ *
+ *   GEMM_ROW_GROUPS    [1, m, k] x [groups, k, n] gives [1, m, n]
+ *   GEMM_SUM_GROUPS    [1, m, k] x [1, k, n] gives [groups, m, n] */
+typedef enum { GEMM_NO_GROUPS, GEMM_ROW_GROUPS, GEMM_SUM_GROUPS } Grouping;
+
+static inline Grouping gemm_grouping(const Node *product) {
+    return (Grouping)product->with.position;
+}
+
+static inline bool gemm_is_product(const Node *node) {
+    return node->op == OP_MATMUL || node->op == OP_GROUPED;
+}
+
+/* Whether cuBLASLt cannot compute the product. */
+static inline bool gemm_needs_kernel(const Node *product) {
+    return product->op == OP_GROUPED || product->count > 3;
+}
+
 static inline int gemm_count_terms(const Node *matmul) {
     return matmul->count / 2;
 }
 
 /* NULL if it has none. */
 static inline Node *gemm_bias_of(const Node *matmul) {
-    return matmul->count % 2 ? matmul->operands[matmul->count - 1] : NULL;
+    return matmul->op == OP_MATMUL && matmul->count % 2 ? matmul->operands[matmul->count - 1]
+                                                        : NULL;
 }
 
 /* operands.c */
 
-/* Whether the kernel can compute the node, once its operands lie right. */
+bool gemm_is_available(const Ir *ir, DType dtype);
+/* Whether the kernel can compute a MATMUL, once its operands lie right. */
 bool gemm_suits(const Ir *ir, const Node *node);
-bool gemm_can_read(const Ir *ir, const Node *matmul);
-/* Whether the operand's elements are neighbours down its columns, and not along its rows. */
-bool gemm_is_transposed(const Node *x);
-/* Only the kernel adds up terms, so it copies those that it could not read. */
+bool gemm_can_read(const Ir *ir, const Node *product);
+/* Whether the operand's elements are to be neighbours down its columns, and not along its rows. */
+bool gemm_is_transposed(const Node *product, int operand);
+/* Copies those that the kernel could not read, where a product needs it. */
 void gemm_place_operands(Ir *ir);
 
 /* cost.c */
@@ -44,11 +65,17 @@ typedef struct {
     double weight, bytes;
 } EpilogueCost;
 
+static const EpilogueCost ONLY_STORING = {0, 2};
+
 int gemm_shared_bytes(const GemmTiling *tiling);
+/* For symbolic sizes and for groups it is a guess. */
 int64_t gemm_count_tiles(const Node *matmul, const GemmTiling *tiling);
 const GemmTiling *gemm_best_tiling(const Target *target, const Node *matmul, EpilogueCost cost);
 /* That is, cuBLASLt with a kernel after it. */
 bool gemm_beats_library(const Target *target, const Node *matmul, EpilogueCost cost);
+
+/* Of a product that needs the kernel in any case. */
+bool gemm_gains_by_epilogue(const Target *target, const Node *product, EpilogueCost cost);
 
 /* terms.c */
 
@@ -58,7 +85,7 @@ void sum_products(Ir *ir);
 
 /* epilogues.c */
 
-/* How one MATMUL may be run. */
+/* How one product may be run. */
 typedef struct {
     Group *group;    /* that it has to itself */
     Group *epilogue; /* NULL if no group could be one */

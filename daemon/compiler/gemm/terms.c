@@ -103,8 +103,8 @@ static bool joins(const Sum *s, const Node *x) {
     EACH (other, s->products)
         if (!dims_equal(&x->sizes, &other->sizes) || x->dtype != other->dtype ||
             x->region != other->region || (gemm_bias_of(x) && gemm_bias_of(other)) ||
-            gemm_is_transposed(x->operands[0]) != gemm_is_transposed(other->operands[0]) ||
-            gemm_is_transposed(x->operands[1]) != gemm_is_transposed(other->operands[1]))
+            gemm_is_transposed(x, 0) != gemm_is_transposed(other, 0) ||
+            gemm_is_transposed(x, 1) != gemm_is_transposed(other, 1))
             return false;
     return true;
 }
@@ -155,7 +155,7 @@ static bool is_worth_joining(const Sum *s, const Node *reader) {
     if (!has_short || !is_rounded || s->products.count < 2)
         return false;
     Node joint = all_terms(s);
-    return gemm_beats_library(s->ir->session->target, &joint, (EpilogueCost){0, 2});
+    return gemm_beats_library(s->ir->session->target, &joint, ONLY_STORING);
 }
 
 static Node *join(Ir *ir, Node *node, void *context) {

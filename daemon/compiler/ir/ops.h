@@ -26,6 +26,7 @@
     X(COPY, 1, STORE)      /* the operand, stored at this node's strides for a `purpose` */        \
     X(WRITE, -1, STORE)    /* into input `position`, at offset `size`; see ir_write() */           \
     X(MATMUL, -1, STEP)    /* [batch, m, k] x [batch, k, n], more such terms, a bias [n] */        \
+    X(GROUPED, 3, STEP)    /* a product whose rows or sum are cut; see gemm/gemm.h */              \
     X(CONVOLVE, 2, STEP)   /* `convolution` of an input and a weight, by cuDNN */                  \
     X(LIBRARY, -1, STEP)   /* `library` of the operands; no value of its own */                    \
     X(OPAQUE, -1, STEP)    /* the client runs a call of the graph; no value of its own */          \

@@ -22,11 +22,11 @@ static const Rule general_facts[] = {
 };
 
 static const Rule *const tables[] = {
-    arithmetic_rules, activation_rules,     view_rules,     creation_rules,    reduction_rules,
-    norm_rules,       indexing_rules,       matmul_rules,   convolution_rules, attention_rules,
-    pool_rules,       softmax_rules,        loss_rules,     random_rules,      rearrange_rules,
-    float8_rules,     sort_rules,           upsample_rules, grid_sample_rules, patches_rules,
-    search_rules,     masked_scatter_rules, general_facts,
+    arithmetic_rules, activation_rules, view_rules,           creation_rules,    reduction_rules,
+    norm_rules,       indexing_rules,   matmul_rules,         convolution_rules, attention_rules,
+    pool_rules,       softmax_rules,    loss_rules,           random_rules,      rearrange_rules,
+    float8_rules,     grouped_rules,    sort_rules,           upsample_rules,    grid_sample_rules,
+    patches_rules,    search_rules,     masked_scatter_rules, general_facts,
 };
 
 static const char ATEN[] = "aten.", OWN[] = "gcd.", FOREACH[] = "aten._foreach_";

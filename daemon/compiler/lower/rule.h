@@ -45,8 +45,8 @@ typedef struct {
 extern const Rule arithmetic_rules[], activation_rules[], view_rules[], creation_rules[],
     reduction_rules[], norm_rules[], indexing_rules[], matmul_rules[], convolution_rules[],
     attention_rules[], pool_rules[], softmax_rules[], loss_rules[], random_rules[],
-    rearrange_rules[], float8_rules[], sort_rules[], upsample_rules[], grid_sample_rules[],
-    patches_rules[], search_rules[], masked_scatter_rules[], flex_rules[];
+    rearrange_rules[], float8_rules[], grouped_rules[], sort_rules[], upsample_rules[],
+    grid_sample_rules[], patches_rules[], search_rules[], masked_scatter_rules[], flex_rules[];
 
 typedef LIST(Write) Writes;
 
@@ -157,6 +157,8 @@ bool formula_is_library_attention(const Node *node);
 /* Whether it is a softmax along `dim` of its operand 1; and if so, whether it is a safe one. */
 bool formula_is_softmax(const Node *node, int dim);
 bool formula_is_safe_softmax(const Node *node);
+/* Marks a vector that has each of its own positions once. */
+Node *formula_permutation(const CallSite *s, Node *positions);
 /* Whether it marks the sum of a matrix's cross entropies. Its operands are these, of which the last
  * three are columns: the class, whether the row counts, and its weight. */
 bool formula_is_cross_entropy(const Node *node);

@@ -40,18 +40,19 @@ static void add_way(const Ir *ir, Ways *ways, Way way) {
         PUSH(ir->arena, *ways, arena_copy(ir->arena, &way, sizeof way));
 }
 
-/* The cost model's comes first. */
+/* The cost model's comes first. A trial could not give a grouped product likely groups. */
 static Ways list_ways(const Ir *ir, const GemmSite *site) {
     const Node *product = site->group->members.at[0];
-    bool is_sum = gemm_count_terms(product) > 1, may_fuse = is_sum || site->epilogue;
+    bool must_fuse = gemm_needs_kernel(product), may_fuse = must_fuse || site->epilogue;
     const GemmTiling *best =
         may_fuse ? gemm_best_tiling(ir->session->target, product, site->cost) : NULL;
-    bool fuses = is_sum || (best && gemm_beats_library(ir->session->target, product, site->cost));
+    bool fuses =
+        must_fuse || (best && gemm_beats_library(ir->session->target, product, site->cost));
     Ways ways = {0};
     add_way(ir, &ways, (Way){fuses ? best : NULL});
-    if (!is_tuned(ir) || !is_static(product))
+    if (!is_tuned(ir) || product->op == OP_GROUPED || !is_static(product))
         return ways;
-    for (int i = 0; !is_sum && i < ALGORITHMS; i++)
+    for (int i = 0; !must_fuse && i < ALGORITHMS; i++)
         add_way(ir, &ways, (Way){NULL, i});
     for (int i = 0; may_fuse && i < GEMM_TILINGS; i++)
         add_way(ir, &ways, (Way){&gemm_tilings[i]});

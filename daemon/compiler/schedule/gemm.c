@@ -27,11 +27,12 @@ static Geometry plan(const Group *group, int most_lanes) {
 /* The operand as it lies. `lines` are the rows or columns of the result that a tile has. */
 static const char *spell_operand(Emitter *e, int position, int lines) {
     const Node *x = e->group->anchor->operands[position];
-    int inner = gemm_is_transposed(x) ? 1 : 2, outer = 3 - inner;
+    int inner = gemm_is_transposed(e->group->anchor, position) ? 1 : 2, outer = 3 - inner;
     const Expr *one = ir_int(e->ir, 1);
     Node *matrix = arena_copy(e->ir->arena, x, sizeof *x);
-    matrix->sizes = DIMS(one, one, x->sizes.at[outer], x->sizes.at[inner]);
-    matrix->location.strides = DIMS(one, one, x->location.strides.at[outer], one);
+    matrix->sizes = DIMS(one, x->sizes.at[0], x->sizes.at[outer], x->sizes.at[inner]);
+    matrix->location.strides =
+        DIMS(one, x->location.strides.at[0], x->location.strides.at[outer], one);
     return spell_tensor_map(e, matrix, outer == 1 + position % 2 ? lines : GEMM_DEPTH);
 }
 
@@ -49,7 +50,8 @@ static int define_epilogue(Emitter *e) {
     if (group->epilogue) {
         Geometry g = geometry_with_lanes_across(group->body, LANES);
         g.x = expr_variable(expr_over(columns, LANES), 0);
-        const Expr *row = emitter_name(e, "row", expr_variable(product->sizes.at[1], 0));
+        const Expr *row = emitter_name(
+            e, "row", expr_variable(expr_mul(product->sizes.at[0], product->sizes.at[1]), 0));
         g.row = expr_add(expr_mul(row, columns), expr_add(expr_times(g.x, LANES), g.l));
         Emitter *own = emitter_for_group(e, group->epilogue, g);
         emit_work(own, &own->phases.at[0]->once,
@@ -80,8 +82,9 @@ static void define_shape(Emitter *e, int held_bytes) {
         {"STAGES", t->stages},
         {"BYTES", e->kernel->shared_bytes},
         {"FINISHERS", t->finishers},
-        {"A_DOWN", gemm_is_transposed(product->operands[0])},
-        {"B_DOWN", !gemm_is_transposed(product->operands[1])},
+        {"A_DOWN", gemm_is_transposed(product, 0)},
+        {"B_DOWN", !gemm_is_transposed(product, 1)},
+        {"GROUPING", gemm_grouping(product)},
         {"HAS_BIAS", gemm_bias_of(product) != NULL},
         {"AHEAD", ahead < 2            ? 2
                   : ahead < MOST_AHEAD ? ahead
@@ -90,10 +93,31 @@ static void define_shape(Emitter *e, int held_bytes) {
     schedule_define_shape(e, product->dtype, constants, COUNT_OF(constants));
 }
 
-static const Expr *emit(Emitter *e) {
+static const char *spell_vector(Emitter *e, const Node *x) {
+    const char *buffer = x ? spell_buffer(e, x->location.base, false, true) : NULL;
+    return x ? arena_format(e->ir->arena, "%s + %s", buffer, spell_index(e, x->location.offset))
+             : "nullptr";
+}
+
+/* Returns the number of blocks. */
+static const Expr *define_gemm(Emitter *e) {
     const Target *target = e->ir->session->target;
+    const Node *product = e->group->anchor,
+               *ends = gemm_grouping(product) ? product->operands[2] : NULL;
+    const Expr *blocks = ir_int(e->ir, target->emulated ? 2 : target->processors);
+    blocks = ends ? blocks
+                  : expr_min(blocks, ir_int(e->ir, gemm_count_tiles(product, e->group->tiling)));
+    const char *rows = spell_integer(e, product->sizes.at[1]), *count = spell_integer(e, blocks);
+    const char *extent = gemm_grouping(product) == GEMM_SUM_GROUPS ? "terms[0].depth" : rows;
+    line(e, "const Gemm<Shape> gemm{int(%s), %" PRId64 ", int(%s), %" PRId64 ", int(%s), %s};",
+         rows, product->sizes.at[2]->min, count, ends ? ends->sizes.at[0]->min : 0, extent,
+         spell_vector(e, ends));
+    return blocks;
+}
+
+static const Expr *emit(Emitter *e) {
     const GemmTiling *tiling = e->group->tiling;
-    Node *product = e->group->anchor, *bias = gemm_bias_of(product);
+    Node *product = e->group->anchor;
     const char *type = spell_stored_type(product->dtype);
     e->kernel->headers[0] = "tile_hopper.cuh";
     e->kernel->headers[1] = "gemm.cuh";
@@ -110,18 +134,8 @@ static const Expr *emit(Emitter *e) {
         line(e, "{%s, %s, int(%s)},", a, b, spell_integer(e, product->operands[i]->sizes.at[2]));
     }
     line(e, "};");
-    const Expr *blocks = expr_min(ir_int(e->ir, gemm_count_tiles(product, tiling)),
-                                  ir_int(e->ir, target->emulated ? 2 : target->processors));
-    const char *rows = spell_integer(e, product->sizes.at[1]), *count = spell_integer(e, blocks);
-    line(e, "const Gemm<Shape> gemm{int(%s), %" PRId64 ", int(%s)};", rows,
-         product->sizes.at[2]->min, count);
-    if (bias) {
-        const char *buffer = spell_buffer(e, bias->location.base, false, true);
-        line(e, "gemm.run(terms, %s + %s, epilogue);", buffer,
-             spell_index(e, bias->location.offset));
-    } else {
-        line(e, "gemm.run(terms, nullptr, epilogue);");
-    }
+    const Expr *blocks = define_gemm(e);
+    line(e, "gemm.run(terms, %s, epilogue);", spell_vector(e, gemm_bias_of(product)));
     return blocks;
 }
 

@@ -33,9 +33,13 @@ def _of_products() -> list[str]:
     return [line for line in holds if holds[line]]
 
 
+def allows_any_attention() -> bool:
+    return all(is_allowed() for is_allowed in _ATTENTION_KERNELS)
+
+
 def math_flags(device: torch.device) -> list[str]:
     lines = _of_products() if device.type == "cuda" else []
-    if not all(is_allowed() for is_allowed in _ATTENTION_KERNELS):
+    if not allows_any_attention():
         lines.append("require library_attention")
     if torch.are_deterministic_algorithms_enabled():
         lines.append("require determinism")

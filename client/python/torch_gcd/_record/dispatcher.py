@@ -30,7 +30,7 @@ from torch_gcd._private.symbols import Symbolic
 from torch_gcd._private.tensors import PLAIN_TENSOR_TYPES, is_fake
 from torch_gcd._private.triton import LAUNCH_KERNEL, body_of_triton_op
 from torch_gcd._record.aliases import Copies
-from torch_gcd._record.attention import attend
+from torch_gcd._record.attention import attend, has_no_fused_kernel
 from torch_gcd._record.checks import refuse_reach_into_storage, refuse_resizing
 from torch_gcd._record.conventions import has_other_gradient, restate_clamp
 from torch_gcd._record.formulas import Formulas
@@ -175,7 +175,10 @@ class Dispatcher(TorchDispatchMode):
         way = self.rules.lookup(func, self.node).way
         if way is Way.EXPAND and func is aten.scaled_dot_product_attention.default:
             named = by_name(func, args, kwargs)
-            return attend(self, named, list(filter(self.is_tracked, named.values())), self.on_gpu)
+            if not has_no_fused_kernel(named):
+                tracked = list(filter(self.is_tracked, named.values()))
+                return attend(self, named, tracked, self.on_gpu)
+            way = Way.COMPILE
         # PyTorch cannot trace the backward of a refused one with symbolic sizes.
         if way is Way.EXPAND and is_upsampling(func, self.refused if self.is_symbolic else ()):
             with self:

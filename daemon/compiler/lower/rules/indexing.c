@@ -109,6 +109,40 @@ static Node *put(CallSite *s, Op combiner, Node *x, Selection selection, Node *v
     return cast(s, ir_scatter(s->ir, combiner, cast(s, x, work), values, selection.indices), dtype);
 }
 
+static Node *no_gradient(Pullback *d, int operand) {
+    (void)d, (void)operand;
+    return NULL;
+}
+
+Node *formula_permutation(const CallSite *s, Node *positions) {
+    return ir_derived(s->ir, (Attributes){.derivative = no_gradient}, 1, &positions);
+}
+
+/* Whether the index permutes x's first dimension. */
+static bool permutes(const Node *index, const Node *x) {
+    while (index && index->op == OP_DETACH)
+        index = index->operands[0];
+    bool is = index && index->dtype == I64 &&
+              (index->with.derivative == no_gradient || index->op == OP_IOTA);
+    return is && index->sizes.rank == 1 && x->sizes.rank && index->sizes.at[0] == x->sizes.at[0];
+}
+
+/* Operands: the result, x, and the gradient's indices. */
+static Node *unpermuted(Pullback *d, int operand) {
+    return operand == 1 ? ir_gather(d->ir, d->g, d->g->sizes, d->node->operands + 2) : NULL;
+}
+
+/* A permutation's gradient is its inverse, and needs no atomic additions. */
+static Node *permuted(CallSite *s, Node *x, Node *index) {
+    Node *places = ir_iota(s->ir, index->sizes, 0), *operands[2 + MAX_DIMS] = {NULL, x};
+    Node *inverse = ir_scatter(s->ir, OP_COPY, like(s, places, 0), places, &index);
+    Selection back = select_by(s, x, (Node *[MAX_DIMS]){inverse}, false);
+    operands[0] = take(s, x, select_by(s, x, (Node *[MAX_DIMS]){index}, false));
+    for (int d = 0; d < x->sizes.rank; d++)
+        operands[2 + d] = ir_expand(s->ir, back.indices[d], x->sizes);
+    return ir_derived(s->ir, (Attributes){.derivative = unpermuted}, 2 + x->sizes.rank, operands);
+}
+
 static Node *embedding(CallSite *s) {
     Node *table = arg_tensor(s, 0);
     if (table->sizes.rank != 2)
@@ -126,11 +160,16 @@ static Node *embedding(CallSite *s) {
 
 static Node *index_select(CallSite *s) {
     Node *x = arg_tensor(s, 0);
+    if (permutes(arg_tensor(s, 2), x) && !arg_dim(s, 1, x->sizes.rank, 0))
+        return permuted(s, x, arg_tensor(s, 2));
     return take(s, x, select_slices(s, x, false));
 }
 
 static Node *advanced_index(CallSite *s) {
     Node *x = arg_tensor(s, 0);
+    Nodes given = arg_tensors(s, 1, true);
+    if (given.count == 1 && permutes(given.at[0], x))
+        return permuted(s, x, given.at[0]);
     return take(s, x, select_advanced(s, x));
 }
 
@@ -181,7 +220,10 @@ static Node *index_put(CallSite *s) {
         UNSUPPORTED(s, "it would add in an 8-bit float");
     if (given.count == 1 && given.at[0] && given.at[0]->dtype == BOOL)
         return put_by_mask(s, x, given.at[0], values, adds);
-    return put(s, adds ? OP_ADD : OP_COPY, x, select_advanced(s, x), values);
+    Node *result = put(s, adds ? OP_ADD : OP_COPY, x, select_advanced(s, x), values);
+    bool inverts = !adds && x->sizes.rank == 1 && given.count == 1 && permutes(given.at[0], x) &&
+                   permutes(values, x);
+    return inverts ? formula_permutation(s, result) : result;
 }
 
 /* The part of argument 3 that a selection of elements covers. */

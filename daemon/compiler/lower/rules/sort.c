@@ -100,7 +100,8 @@ static Node *choose(CallSite *s, int dim_position, const Expr *count, bool desce
     sizes.at[last] = count;
     Node *rows = in_rows_of(s, x, length->min);
     Node *order = order_of_rows(s, rows, count->min, descending);
-    site_yield(s, ir_transpose(s->ir, ir_reshape(s->ir, order, sizes), dim, last));
+    Node *positions = ir_transpose(s->ir, ir_reshape(s->ir, order, sizes), dim, last);
+    site_yield(s, !last && count == length ? formula_permutation(s, positions) : positions);
     return ir_transpose(s->ir, ir_reshape(s->ir, taken(s, rows, order), sizes), dim, last);
 }
 
