@@ -25,6 +25,7 @@ compiler_sources = files(
   'fuse/loops.c',
   'fuse/pairs.c',
   'fuse/products.c',
+  'fuse/rows.c',
   'fuse/scalars.c',
   'fuse/store.c',
   'fuse/weight.c',

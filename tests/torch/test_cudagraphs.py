@@ -37,10 +37,10 @@ pytestmark = WARNINGS_FAIL
 @torch.no_grad()
 def test_the_choice_causes_no_recompile(arguments, replays):
     model, x = mlp(), batch()
-    graphed(model)(x)
+    graphed(model, max_autotune="autotune" in arguments.get("mode", ""))(x)
     torch.compiler.reset()
     counts, compiled = Counting(), torch.compile(model, backend="gcd", **arguments)
-    for _ in range(5):
+    for _ in range(20):  # on a busy GPU the default takes that long to decide
         torch.testing.assert_close(compiled(x), model(x))
     assert (counts["cudagraph_replays"] > 0) == replays
     assert (counts["hits"], counts["misses"]) == (1, 0)

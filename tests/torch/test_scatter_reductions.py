@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 from support.checks import DEVICE, check, rand, sweep, tensor
-from support.gradients import check_gradients, each_way
+from support.gradients import check_gradients, each_way, whole
 from support.plans import shown
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int8, torch.int64]
@@ -83,3 +83,16 @@ def test_neighbours_in_a_row_are_added_at_once(width, dim, is_wide, in_place, gr
     check(function, rand(width, width), index, rand(width, width))
     is_recent = DEVICE.type == "cpu" or torch.cuda.get_device_capability() >= (9, 0)
     assert ("add_pack(" in shown(graphs, daemon)) == (is_wide and is_recent)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.sanitized(False)
+def test_a_large_table_is_added_to_in_panels(dynamic, graphs, daemon):
+    def function(index, weights, row):
+        return row.new_zeros(70_000, 96).index_add_(0, index, weights[:, None] * row)
+
+    index = torch.randint(70_000, (140_000,), device=DEVICE)
+    args = index, rand(140_000).round(), rand(96).round()
+    torch._dynamo.mark_static(args[2])
+    assert torch.equal(whole(function, dynamic=dynamic)(*args), function(*args))
+    assert dynamic or "panel" in shown(graphs, daemon)

@@ -199,3 +199,8 @@ def test_quick_functions_on_every_16_bit_number():
         info = torch.finfo(dtype)
         for a, b, least in zip(got, exact, (4e-6, info.tiny * info.eps), strict=True):
             torch.testing.assert_close(a.double(), b, rtol=info.eps, atol=least, equal_nan=True)
+
+
+def test_a_transpose_does_not_join_a_reduction_of_its_operand(graphs, daemon):
+    check(lambda x: (x.T.contiguous(), (x * 2).amax(1)), rand(1024, 1024))
+    assert launched(graphs, daemon) == ["row", "tile"]

@@ -112,6 +112,13 @@ Body *pairs_new(const Fusion *f, Node *product);
 /* The body with the node added, which may be another with other pairs; NULL if it does not fit. */
 Body *pairs_add(Body *old, Node *node);
 
+/* rows.c */
+
+/* The divisor, if the atom is this operation on the element's number. */
+const Expr *body_divisor_in(const Body *body, const Atom *atom, AtomKind kind);
+/* The length of the rows across which a large tensor runs, or NULL. */
+const Expr *body_find_transposed(const Body *body);
+
 /* scalars.c: nothing is read from memory unless `mask` holds, and NULL stands for true. */
 
 /* An element of the node, as its readers get it. */

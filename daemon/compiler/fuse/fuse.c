@@ -13,6 +13,7 @@ enum {
     RECENT_GROUPS = 8,
     MAX_MEMBERS = 48,
     MAX_SCALARS = 2000,
+    LEAST_TRANSPOSED = 1 << 20, /* elements */
 };
 
 bool group_is_kernel(const Group *group) {
@@ -117,19 +118,36 @@ static bool shares_a_read(const Fusion *f, const Group *group, const Node *node)
     return false;
 }
 
+/* Only a kernel without a loop can transpose in tiles, which is worth more than a shared read. */
+static bool spoils_tiles(const Fusion *f, const Group *group, Node *node) {
+    if (!group_is_kernel(group) || group_has_matrix(group) || scatters(node) ||
+        needs_rows(f->ir, node) == (group->anchor != NULL))
+        return false;
+    Body *plain = group->anchor ? body_new(f, node) : group->body;
+    return expr_hint(plain->rows) >= LEAST_TRANSPOSED &&
+           (!group->anchor || body_add(plain, node)) && body_find_transposed(plain);
+}
+
+static bool joins_as_sibling(Fusion *f, Group *group, Node *node) {
+    return !spoils_tiles(f, group, node) && !try_joining(f, group, node);
+}
+
 /* A node that moves far ahead holds memory for longer, so it never passes a step to do so. */
 static Group *find_group(Fusion *f, Node *node, int earliest, const char **apart) {
-    if (earliest >= 0 && !(*apart = try_joining(f, f->groups.at[earliest], node)))
-        return f->groups.at[earliest];
+    Group *source = earliest >= 0 ? f->groups.at[earliest] : NULL;
+    if (source && !source->anchor && source->members.count > 1 && spoils_tiles(f, source, node))
+        *apart = "the kernel that it follows transposes";
+    else if (source && !(*apart = try_joining(f, source, node)))
+        return source;
     int oldest = (int)f->groups.count - RECENT_GROUPS;
     for (int i = (int)f->groups.count - 1; i > earliest && i >= oldest; i--)
-        if (shares_a_read(f, f->groups.at[i], node) && !try_joining(f, f->groups.at[i], node))
+        if (shares_a_read(f, f->groups.at[i], node) && joins_as_sibling(f, f->groups.at[i], node))
             return f->groups.at[i];
     EACH (read, f->of[node->id].reads) {
         Group *group = f->of[read->id].last_reader;
         if (group && group->position > earliest && group->position > f->last_step &&
             group->position < oldest && is_worth_sharing(f, read, node) &&
-            !try_joining(f, group, node))
+            joins_as_sibling(f, group, node))
             return group;
     }
     return NULL;

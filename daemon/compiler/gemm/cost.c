@@ -8,8 +8,8 @@
 const GemmTiling gemm_tilings[] = {
     {256, 3, 3, 1.0},
     {256, 3, 7, 1.04},
-    {192, 4, 7, 1.0},
-    {128, 6, 7, 1.06},
+    {192, 4, 7, 1.02},
+    {128, 6, 7, 1.12},
 };
 
 static const double PER_MULTIPLY_ADD = 0.003, PER_BYTE = 0.27, PER_LAUNCH = 2e6;

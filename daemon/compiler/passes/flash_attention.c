@@ -10,7 +10,8 @@
 enum {
     SHORTEST = 128, /* of the queries and the keys; a step is about that large */
     MOST_SHORT_SCORES = 1 << 23,
-    /* On an H200 our kernels are ahead of cuDNN's for this head, from about this many keys. */
+    /* On an H200 our causal kernels are ahead of cuDNN's for this head, from about this many keys.
+     */
     QUICKEST_HEAD = 128,
     LONG_KEYS = 2048,
 };
@@ -40,7 +41,8 @@ static bool beats_library(Ir *ir, const Flash *flash, const Node *step) {
     if (plan_library_draws(library))
         return (step->count > 3 || is_short) && library->reals[0] < 1 && find_seed(ir);
     return step->count > 3 ||
-           (expr_is(flash->key->sizes.at[3], QUICKEST_HEAD) && expr_hint(scores.at[3]) > LONG_KEYS);
+           (library->integers[0] && expr_is(flash->key->sizes.at[3], QUICKEST_HEAD) &&
+            expr_hint(scores.at[3]) > LONG_KEYS);
 }
 
 /* `derived` states the derivative of the step's result, by its query, key and value. */

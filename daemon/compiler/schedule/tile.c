@@ -37,32 +37,12 @@ typedef struct {
     int streamed_bytes, repeated_bytes; /* for each element */
 } Survey;
 
-/* The divisor, if the atom is this operation on the element's number. */
-static const Expr *divisor_in(const Body *body, const Atom *atom, AtomKind kind) {
-    bool matches = atom && atom->kind == kind && atom->a == body->row;
-    return matches && !(atom->b->uses & USES_VARIABLE) ? atom->b : NULL;
-}
-
-/* The length of the rows along whose number the address advances by 1. */
-static const Expr *find_transposed(const Body *body, const Expr *address) {
-    for (int i = 0; i < address->count; i++) {
-        const Term *term = &address->terms[i];
-        const Atom *atom =
-            term->factor == 1 && term->product->degree == 1 ? term->product->atoms[0] : NULL;
-        const Expr *length =
-            divisor_in(body, atom && atom->kind == ATOM_MOD ? expr_atom(atom->a) : atom, ATOM_DIV);
-        if (length)
-            return length;
-    }
-    return NULL;
-}
-
 static Survey survey(const Body *body) {
-    Survey found = {0};
+    Survey found = {body_find_transposed(body)};
     Table seen = {0};
     const Ir *ir = body->f->ir;
     EACH (scalar, body->scalars) {
-        const Expr *length = divisor_in(body, scalar->atom, ATOM_DIV);
+        const Expr *length = body_divisor_in(body, scalar->atom, ATOM_DIV);
         found.divided = found.divided ? found.divided : length;
         if (scalar->kind != SCALAR_LOAD)
             continue;
@@ -70,9 +50,7 @@ static Survey survey(const Body *body) {
         void **is_seen = table_slot(ir->arena, &seen, &scalar->source, sizeof(Node *));
         if (expr_hint(ir_numel(ir, scalar->source)) >= expr_hint(body->rows) / 4) {
             found.streamed_bytes += *is_seen ? 0 : bytes;
-            found.transposed =
-                found.transposed ? found.transposed : find_transposed(body, scalar->index);
-        } else if ((length = divisor_in(body, expr_atom(scalar->index), ATOM_MOD))) {
+        } else if ((length = body_divisor_in(body, expr_atom(scalar->index), ATOM_MOD))) {
             found.repeated = length;
             found.repeated_bytes += bytes;
         }
