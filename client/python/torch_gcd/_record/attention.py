@@ -16,8 +16,9 @@ def has_no_fused_kernel(named: dict[str, Any]) -> bool:
     """No fused kernel of PyTorch's for a GPU takes a mask that is broadcast along the keys, as
     transformers makes one. The daemon's own do, so it is given the call as it is."""
     mask, is_short = named.get("attn_mask"), named["query"].dtype in (torch.float16, torch.bfloat16)
-    strides = mask.stride() if mask is not None and mask.dtype == torch.bool else ()
-    return is_short and bool(strides) and is_one_of(strides[-1], 0) and allows_any_attention()
+    if mask is None or mask.dtype != torch.bool or not mask.dim():
+        return False
+    return is_short and is_one_of(mask.stride(-1), 0) and allows_any_attention()
 
 
 def attend(
