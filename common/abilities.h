@@ -19,7 +19,8 @@
     X(float8, "", "Graph.saturating_e4m3")                                                         \
     X(tiles, "Graph.library_attention", "Launch.shared_bytes Launch.tensor_maps")                  \
     X(convolutions, "Graph.cudnn", "Step.convolution")                                             \
-    X(tuning, "Graph.tuning", "Options.picks Matmul.algorithm Artifact.choices Artifact.sites")
+    X(tuning, "Graph.tuning",                                                                      \
+      "Options.picks Matmul.algorithm Artifact.choices Artifact.sites Artifact.verdict")
 
 #define X(name, optional, essential) ABILITY_##name,
 typedef enum { ABILITIES(X) ABILITY_COUNT } Ability;

@@ -13,6 +13,7 @@ from support.gradients import (
     same_as_eager,
     whole,
 )
+from support.plans import launched
 from torch.utils._pytree import tree_leaves
 from torch_gcd._record.conventions import clamps_are_strict
 
@@ -171,14 +172,14 @@ def test_products_are_padded(graphs, daemon):
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_attention_whose_mask_hides_whole_rows(first, graphs):
+def test_attention_whose_mask_hides_whole_rows(first, graphs, daemon):
     def function(q):
         mask = (torch.arange(64, device=q.device)[:, None] >= first).expand(2, 1, 64, 64)
         return F.scaled_dot_product_attention(q, q * 0.5, q, mask)
 
     q = leaf(2, 4, 64, 32, dtype=torch.bfloat16)
     check_gradients(function, q)
-    assert graphs[0][1]["library"] == 2
+    assert launched(graphs, daemon).count("flash") == 3 and not graphs[0][1]["products"]
 
 
 def test_a_filled_index_that_repeats_counts_once():

@@ -340,8 +340,8 @@ def test_verify_reports_a_difference(run, tmp_path):
     then = """
     from torch_gcd import _pipeline
     write = _pipeline.write_text
-    def write_other(graph):
-        text = write(graph)
+    def write_other(*arguments):
+        text = write(*arguments)
         source = text.source.replace("aten.sin", "aten.cos")
         return dataclasses.replace(text, source=source)
     _pipeline.write_text = write_other

@@ -141,6 +141,7 @@ BY_SCHEDULE = {
     "product": (lambda x: (x[:16] @ x.t()).t(), (256, 40)),
     "attention": (lambda x: F.scaled_dot_product_attention(x[:, :, :1], x, x), (64, 1, 8, 40)),
     "flash": (lambda x: (x @ x.t() / 64).softmax(1) @ x.abs(), (512, 16)),
+    "gemm": (lambda x: (x @ x[:64].t() + x.relu() @ x[64:128].t()).abs(), (2048, 40)),
     "pointwise": (lambda x: x.abs() + 1, (2048, 40)),
     "tile": (lambda x: x.t().contiguous().abs() + 1, (1048, 1032)),
     "row": (lambda x: x.softmax(1), (2048, 40)),
