@@ -3,6 +3,7 @@
  * needs its modules. Threads must take turns. */
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
