@@ -34,6 +34,15 @@ def test_aot_graphs_come_from_its_cache_the_second_time():
     assert hits[1] == hits[0] + 1, counters["aot_autograd"]
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_float_that_the_trace_fixes_never_comes_from_the_cache(dynamic):
+    def function(x, bound):
+        return x.clamp(max=bound) * bound
+
+    compiled = torch.compile(function, backend="gcd", dynamic=dynamic, options={"route": "aot"})
+    assert [compiled(tensor([10.0]), s).item() for s in (1.0, 2.0, 3.0, 4.0)] == [1, 4, 9, 16]
+
+
 def test_equal_outputs_stay_apart():
     def twice(x):
         return x.cummin(0).values, x.cummin(0).values

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from torch_gcd import _native
+from torch_gcd._dynamo.nodes import example
 from torch_gcd._graph.flags import math_flags
 from torch_gcd._private.ops import OpOverload, OpOverloadPacket
 from torch_gcd._private.triton import launches_in
@@ -21,16 +22,27 @@ def own_identity() -> str:
     return _native.build + hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
+def _is_custom_op(target: object) -> bool:
+    is_op = isinstance(target, OpOverload | OpOverloadPacket)
+    return is_op and str(target).partition(".")[0] not in _PYTORCHS_NAMESPACES
+
+
+def _reads_float(node: torch.fx.Node) -> bool:
+    """As against one that is worked out from sizes, or from another float."""
+    sources = map(example, node.all_input_nodes)
+    is_derived = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in sources)
+    return isinstance(example(node), torch.SymFloat) and not is_derived
+
+
 def cache_tag(module: torch.fx.GraphModule, device: torch.device) -> str | None:
     """What AOTAutograd's key lacks. None if there is a custom op, whose definition it cannot
-    cover, or a Triton kernel, which a graph names by a number of this process's."""
+    cover, or a Triton kernel, which a graph names by a number of this process's. Nor does an entry
+    keep the guard on a Python float whose value the trace has fixed."""
     if launches_in(module):
         return None
     graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
-    for target in (node.target for graph in graphs for node in graph.nodes):
-        is_op = isinstance(target, OpOverload | OpOverloadPacket)
-        if is_op and str(target).partition(".")[0] not in _PYTORCHS_NAMESPACES:
-            return None
+    if any(_is_custom_op(n.target) or _reads_float(n) for graph in graphs for n in graph.nodes):
+        return None
     autocast = [
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
