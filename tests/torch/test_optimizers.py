@@ -64,3 +64,30 @@ def test_parts_of_one_launch_never_depend_on_each_other():
         torch._foreach_mul_([c], [a.flip(0)])
 
     check(function, rand(4096), rand(4096), rand(4096))
+
+
+def swapped(x, y):
+    return torch._foreach_add_([x, y], [y, x], alpha=2)
+
+
+def shifted(x, y):
+    torch._foreach_addcmul_([x[1:], x[:-1], y], [y[1:], y[1:], x], [y[:-1], y[1:], x], [1, 2, 3])
+
+
+IN_TURN = {
+    "repeated": lambda x, y: (torch._foreach_add_([x, y, x], 1.0), x * 2)[1],
+    "swapped": swapped,
+    "shifted": shifted,
+    "by an entry": lambda x, y: (s := x.sum(), torch._foreach_mul_([s, y], s), s)[2],
+}
+
+
+@pytest.mark.parametrize("route", ["direct", "aot"])
+@pytest.mark.parametrize("name", IN_TURN)
+def test_an_entry_of_a_list_sees_the_writes_to_earlier_ones(name, route):
+    """So it does in eager on the CPU. On a GPU, eager's entries race."""
+    args = rand(8), rand(8)
+    on_cpu = [x.cpu().clone() for x in args]
+    compiled = torch.compile(IN_TURN[name], backend="gcd", fullgraph=True, options={"route": route})
+    got, expected = (compiled(*args), args), (IN_TURN[name](*on_cpu), on_cpu)
+    torch.testing.assert_close(got, expected, check_device=False)
