@@ -68,6 +68,20 @@ def test_no_row_counts():
     check_gradients(LOSSES["mean"], x, weight, bias, torch.full_like(target, -100))
 
 
+def test_rows_that_count_but_weigh_nothing():
+    x, weight, bias, target = operands()
+    check_gradients(LOSSES["weighted"], x, weight, torch.zeros_like(bias), target)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e5])
+def test_a_gradient_is_scaled_before_it_passes_through_float16(size):
+    def function(x, weight, _, target):
+        logits = logits_of(x, weight).half().to(x.dtype)
+        return F.cross_entropy(logits, target, x.new_full([CLASSES], size)) * 65536
+
+    check_gradients(function, *operands(torch.float32), narrowest=torch.float16)
+
+
 def test_a_padded_product(graphs):
     def function(x, weight, bias, target):
         return F.cross_entropy(F.linear(x, weight, bias), target)

@@ -16,6 +16,7 @@ enum {
 typedef struct {
     Ir *ir;
     Node *loss, *product;
+    bool has_gradient;
     Node *losses;   /* of each row */
     Nodes steps;    /* the nodes from the product to the logits */
     Node *parts[3]; /* of each operand's gradient, for an incoming one of 1 */
@@ -29,6 +30,11 @@ static bool drops_padding(const Node *node, const Node *product) {
     return does && node->sizes.at[1] == product->sizes.at[1];
 }
 
+/* A chunk's gradients are found before they are scaled, so they need float32's range. */
+static bool has_range(const Head *h, const Node *node) {
+    return !h->has_gradient || !(node->dtype == F16 || dtype_is_float8(node->dtype));
+}
+
 /* Such as a cast, a temperature or a cap. */
 static bool is_step(const Head *h, const Node *node, const bool *depends) {
     OpClass class = ir_class(node);
@@ -38,7 +44,7 @@ static bool is_step(const Head *h, const Node *node, const bool *depends) {
         const Node *x = node->operands[i];
         is = x->op == OP_CONSTANT || (x->id >= h->product->id && depends[x->id - h->product->id]);
     }
-    return is;
+    return is && has_range(h, node);
 }
 
 static Node *find_product(Node *x) {
@@ -82,8 +88,7 @@ static int count_chunks(const Head *h) {
     return count < MOST_CHUNKS ? (int)count : MOST_CHUNKS;
 }
 
-/* Unscaled gradients would underflow in f16. The chunks' parts of a bf16 weight's gradient are
- * rounded before they are added. */
+/* The chunks' parts of a bf16 weight's gradient are rounded before they are added. */
 static bool suits(const Head *h, const bool *is_active) {
     const Node *product = h->product, *logits = h->loss->operands[ENTROPY_LOGITS];
     const Graph *graph = h->ir->session->graph;
@@ -92,8 +97,7 @@ static bool suits(const Head *h, const bool *is_active) {
     return expr_is(size[0], 1) && expr_is_constant(size[1]) && count_chunks(h) > 1 &&
            logits->sizes.at[0] == size[1] && expr_is_constant(size[2]) &&
            size[2]->min / LEAST_GROWTH >= depth->max && !product->region && !h->loss->region &&
-           is_active[product->id] == is_active[h->loss->id] &&
-           !(product->dtype == F16 && is_active[product->id]) &&
+           is_active[product->id] == h->has_gradient && has_range(h, product) &&
            (product->dtype != BF16 || may_round || !is_active[product->operands[1]->id]);
 }
 
@@ -166,14 +170,17 @@ static void add_chunk(Head *h, const Expr *first, const Expr *count) {
     h->losses = ir_update(ir, h->losses, ir_unsqueeze(ir, stored(ir, losses), 0), place);
 }
 
-/* Operands: the sum, and then each of the product's with its part. A mean of no rows has an
- * infinite slope, but gives no row a gradient. */
+/* Operands: the sum, each of the product's with its part, and which rows count. A mean of no rows
+ * has an infinite slope, but only a row that counts passes that on. */
 static Node *scale_part(Pullback *d, int operand) {
     if (operand % 2 == 0)
         return NULL;
     Node *part = widen(d, d->node->operands[operand + 1]);
+    Node *counts = cast(d, d->node->operands[d->node->count - 1], I32);
+    if (operand > 1)
+        counts = ir_reshape(d->ir, ir_reduce(d->ir, OP_MAX, counts, 3), (Dims){0});
     Node *scaled = mul(d, part, cast(d, d->g, part->dtype));
-    return cast(d, where(d, opk(d, OP_EQ, part, 0), part, scaled),
+    return cast(d, where(d, opk(d, OP_EQ, counts, 0), like(d, part, 0), scaled),
                 d->node->operands[operand]->dtype);
 }
 
@@ -196,6 +203,7 @@ static Node *chunk(Ir *ir, Node *node, void *heads) {
         PUSH(ir->arena, operands, h->product->operands[i]);
         PUSH(ir->arena, operands, ir_detach(ir, h->parts[i]));
     }
+    PUSH(ir->arena, operands, node->operands[ENTROPY_COUNTS]);
     return ir_derived(ir, (Attributes){.derivative = scale_part}, (int)operands.count, operands.at);
 }
 
@@ -207,7 +215,8 @@ void chunk_loss(Ir *ir) {
     EACH (node, ir->nodes) {
         Head h = {ir, node,
                   formula_is_cross_entropy(node) ? find_product(node->operands[ENTROPY_LOGITS])
-                                                 : NULL};
+                                                 : NULL,
+                  is_active[node->id]};
         if (h.product && suits(&h, is_active) && find_steps(&h, is_root))
             heads[node->id] = arena_copy(ir->arena, &h, sizeof h);
     }
