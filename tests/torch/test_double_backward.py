@@ -109,3 +109,10 @@ def test_several_gradients_of_which_one_is_used():
 
     x, y = leaf(4), torch.zeros(4, dtype=torch.float64, device=DEVICE, requires_grad=True)
     torch.testing.assert_close(second(twice(function)), second(function))
+
+
+@pytest.mark.filterwarnings("error::torch_gcd.GcdWarning")
+def test_the_option_alone_brings_no_warning():
+    x = leaf(3)
+    (slope,) = grad(twice(lambda x: (x**3).sum())(x), x, create_graph=True)
+    torch.testing.assert_close(grad(slope.sum(), x)[0], 6 * x)

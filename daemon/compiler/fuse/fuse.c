@@ -50,7 +50,7 @@ static bool follows_a_write(const Fusion *f, const Group *group, const Node *nod
 static const char *objection(const Fusion *f, const Group *group, const Node *node) {
     const Node *anchor = group->anchor;
     if (!group_is_kernel(group))
-        return "it reads the result of a library or of PyTorch";
+        return "it reads the result of a product, a library or PyTorch";
     if (anchor && (anchor->op == OP_ATTEND || anchor->op == OP_FLASH))
         return "attention has a kernel to itself";
     if (group->members.count >= MAX_MEMBERS || group->body->scalars.count > MAX_SCALARS ||

@@ -94,7 +94,8 @@ class Rules:
     def leaving_draws(self) -> "Rules":
         """These rules, but with every random number drawn by PyTorch."""
         drawing = (name for name, facts in _daemon.op_table().items() if "draws" in facts)
-        packets = (".".join(name.split(".")[:2]) for name in drawing)
+        names = (name.split(".")[1] for name in drawing)
+        packets = (f"aten.{name}" for name in names if hasattr(torch.ops.aten, name))
         return Rules({**self.overrides, **dict.fromkeys(packets, "pytorch")})
 
     def _override(self, op: OpOverload, node: torch.fx.Node) -> str | None:
