@@ -26,7 +26,8 @@ import torch
 import torch._inductor.compile_fx
 import torch_gcd._backend
 from attention import measure_attention
-from children import FORK, Child, in_child
+from children import FORK, Child, call_together, in_child
+from exports import measure_exports
 from measure import SIDES, Measurement
 from patterns import measure_patterns
 from service import graph_of, measure_daemon
@@ -39,7 +40,7 @@ SUITES = {
     "host-bound": host_bound.WORKLOADS,
 }
 WORKLOADS = {name: build for members in SUITES.values() for name, build in members.items()}
-OTHER_PARTS = ["kernels", "attention", "daemon"]
+OTHER_PARTS = ["kernels", "attention", "export", "daemon"]
 BUILDING = FORK.Lock()
 CORES = len(os.sched_getaffinity(0))
 
@@ -76,10 +77,7 @@ def time_steps(jobs, options, settings):
     children = [Child(settings, partial(prepare, *job, options, len(jobs))) for job in jobs]
     crowded_out = []
     try:
-        for child in children:
-            child.begin("start")
-        for child in children:
-            child.finish(options.limit)
+        call_together(children, "start", options.limit)
         for job, child in zip(jobs, children, strict=True):
             child.call("steps", options.limit)
             if job[1].startswith("gcd") and not options.no_check:
@@ -93,6 +91,17 @@ def time_steps(jobs, options, settings):
             child.close()
     for job in crowded_out:
         yield from time_steps([job], options, settings)
+
+
+def time_restarts(jobs, options, settings):
+    """Yields each job with the result of a later process, which finds the caches warm."""
+    children = [Child(settings, partial(prepare, *job, options, len(jobs))) for job in jobs]
+    call_together(children, "start", options.limit)
+    for job, child in zip(jobs, children, strict=True):
+        if job[1] == "gcd":
+            child.call("steps", options.limit)
+        child.close()
+        yield job, child.result
 
 
 def time_starts(name, sides, options):
@@ -136,14 +145,15 @@ def run_daemon():
 def measure_all(options, results):
     """Fills in `results`, and yields whenever they have grown."""
     jobs = [(name, side) for name, sides in options.workloads.items() for side in sides]
+    again = [job for job in jobs if options.restarts and job[1] in ("gcd", "default")]
     with empty_caches(options.peer_cache) as settings:
-        for first in range(0, len(jobs), options.jobs):
-            for (name, side), result in time_steps(
-                jobs[first : first + options.jobs], options, settings
-            ):
-                print(name, side, report.progress(result), file=sys.stderr)
-                results["steps"].setdefault(name, {})[side] = result
-                yield
+        settings["GCD_RESTORE"] = str(int(options.restarts))
+        for part, measure, its in (("steps", time_steps, jobs), ("restarts", time_restarts, again)):
+            for first in range(0, len(its), options.jobs):
+                for (name, side), result in measure(its[first:][: options.jobs], options, settings):
+                    print(name, side, report.progress(result), file=sys.stderr)
+                    results[part].setdefault(name, {})[side] = result
+                    yield
     for name, sides in options.workloads.items() if options.starts else ():
         results["starts"][name] = time_starts(name, sides, options)
         yield
@@ -155,6 +165,9 @@ def measure_all(options, results):
     if "attention" in options.parts:
         with empty_caches(options.peer_cache) as settings:
             yield from measure_attention(results.setdefault("attention", {}), settings, options)
+    if "export" in options.parts:
+        with empty_caches() as settings:
+            yield from measure_exports(results.setdefault("export", {}), settings, options)
     if "daemon" in options.parts:
         results["daemon"] = run_daemon()
         yield
@@ -167,6 +180,7 @@ def parse_options():
     add("--sides", default=",".join(["gcd", *report.PEERS]), help=f"some of {','.join(SIDES)}")
     add("--jobs", type=int, default=1, metavar="N", help="sides that compile at once")
     add("--starts", type=int, default=0, metavar="N", help="also time a cold and N warm starts")
+    add("--restarts", action="store_true", help="also time a later process, which restores frames")
     add("--limit", type=float, default=300, metavar="SECONDS", help="for a compile or a check")
     add("--no-check", action="store_true", help="do not compare gcd's results with eager's")
     add("--dynamic", action="store_true", help="compile for symbolic sizes")
@@ -190,8 +204,9 @@ def parse_options():
     if options.jobs < 1 or options.starts < 0:
         parser.error("--jobs must be at least 1, and --starts at least 0")
     if not torch.cuda.is_available():
-        if {"kernels", "attention"} & {*options.parts} or (options.workloads and not options.small):
-            sys.exit("the benchmark needs a GPU, but for the part 'daemon' and --small workloads")
+        has_models = options.workloads or "export" in options.parts
+        if {"kernels", "attention"} & {*options.parts} or (has_models and not options.small):
+            sys.exit("the benchmark needs a GPU, but for the part 'daemon' and --small models")
         os.environ["GCD_TARGET"] = "emu"
     return options
 
@@ -204,7 +219,7 @@ def main():
         "cores": CORES,
         "card": in_child({}, torch.cuda.get_device_name) if torch.cuda.is_available() else None,
     }
-    results = setup | {"steps": {}, "starts": {}}
+    results = setup | {"steps": {}, "starts": {}, "restarts": {}}
     for _ in measure_all(options, results):
         if options.json:  # a run that is cut short keeps what it has
             options.json.write_text(json.dumps(results, indent=1))

@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 import torch.nn.functional as F
-from children import Child
+from children import Child, call_together
 from patterns import kernel_us, leaf, results_of
 from support import oracle
 from support.checks import copies
@@ -125,10 +125,7 @@ def measure_attention(results, settings, options):
     jobs += product(VARIANTS.keys() - {"tanh cap"}, SIZES, ["cudnn"])
     for first in range(0, len(jobs), options.jobs):
         group = {job: Child(settings, partial(Side, *job)) for job in jobs[first:][: options.jobs]}
-        for child in group.values():
-            child.begin("start")
-        for child in group.values():
-            child.finish(options.limit)
+        call_together(group.values(), "start", options.limit)
         for (variant, size, side), child in group.items():
             child.call("steps", options.limit)
             child.close()

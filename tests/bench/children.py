@@ -73,3 +73,10 @@ class Child:
         if self.process.is_alive():
             os.kill(self.process.pid, signal.SIGKILL)
         self.process.join()
+
+
+def call_together(children, method, limit):
+    for child in children:
+        child.begin(method)
+    for child in children:
+        child.finish(limit)

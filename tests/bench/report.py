@@ -60,7 +60,7 @@ def start_ratios(starts, field):
     return {
         name: max(sides["default"][field] / sides["gcd"][field], 1e-3)
         for name, sides in starts.items()
-        if "default" in sides and "gcd" in sides
+        if field in sides.get("default", {}) and field in sides.get("gcd", {})
     }
 
 
@@ -118,6 +118,29 @@ def _phase_rows(starts):
             yield [name, *seconds, str(warm["misses"])]
 
 
+def _restart_rows(restarts):
+    ratios = start_ratios(restarts, "first_step")
+    for name, sides in restarts.items():
+        ours = sides.get("gcd", {})
+        stats = ours.get("stats", {})
+        yield [
+            name,
+            *(_cell(run, "first_step", "{:.2f}") for run in (ours, sides.get("default", {}))),
+            _cell(ratios, name, "{:.1f}x"),
+            *(_cell(stats, f"frames_{way}", "{}") for way in ("restored", "traced")),
+            _cell(ours, "step_ms", "{:.3f}"),
+        ]
+
+
+def _export_rows(exports):
+    forms = {"export_seconds": "{:.1f}", "first_step": "{:.2f}", "step_ms": "{:.3f}"}
+    for name, sides in exports.items():
+        for side, run in sides.items():
+            figures = (_cell(run, *column) for column in forms.items())
+            agrees = _AGREEMENT[run["agrees"]] if "agrees" in run else "-"
+            yield [name, side, *figures, agrees, _cell(run, "failure", "{!r}")]
+
+
 TABLES = [
     (
         "Step: gcd beside Inductor's fastest mode",
@@ -144,6 +167,18 @@ TABLES = [
         _start_rows,
     ),
     ("Seconds inside gcd, cold / warm", ",".join([*PHASES, "Warm misses"]), "starts", _phase_rows),
+    (
+        "A later process: seconds for its whole first step",
+        "gcd,Inductor,Speed-up,Frames restored,Frames traced,gcd's step ms",
+        "restarts",
+        _restart_rows,
+    ),
+    (
+        "Exported models",
+        "Side,Export s,Start s,Step ms,Agrees with eager,Failure",
+        "export",
+        _export_rows,
+    ),
 ]
 
 
@@ -195,6 +230,7 @@ def _means(results):
         "step": step_ratios(results["steps"]),
         "cold start": start_ratios(results["starts"], "cold_added"),
         "warm start": start_ratios(results["starts"], "warm_added"),
+        "a later process's first step": start_ratios(results["restarts"], "first_step"),
     }
     for what, each in ratios.items():
         if each:
@@ -206,7 +242,7 @@ def tables(results):
     parts = [
         _table(title, ["Workload", *header.split(",")], rows)
         for title, header, part, rows_of in TABLES
-        if (rows := list(rows_of(results[part])))
+        if (rows := list(rows_of(results.get(part, {}))))
     ]
     parts += _means(results)
     if "kernels" in results:
@@ -221,7 +257,8 @@ def tables(results):
 
 def all_agree(results):
     """A peer may fail; gcd may not."""
-    sides = (item for each in results["steps"].values() for item in each.items())
+    parts = (results.get(part, {}) for part in ("steps", "restarts", "export"))
+    sides = (item for part in parts for each in part.values() for item in each.items())
     checks = [run for side, run in sides if side.startswith("gcd")]
     checks += results.get("kernels", {}).values()
     checks += (sides.get("gcd", {}) for sides in results.get("attention", {}).values())

@@ -95,6 +95,16 @@ class Model:
         self.call("gcd_model_run", self.model, given, Size(len(given)), made, Size(len(made)), None)
         return [self.download(t) for t in (*made, *given)]
 
+    def step(self, x):
+        """On an input that is on the device already. The outputs are dropped."""
+        layout = DTYPES.index(x.dtype), x.dim(), Sizes(*x.shape), Sizes(*x.stride())
+        given, made = Tensor(x.data_ptr(), *layout), (Tensor * len(self.outputs))()
+        arguments = ctypes.byref(given), Size(1), made, Size(len(made)), None
+        if self.lib.gcd_model_run(self.model, *arguments):
+            raise Failure(self.lib.gcd_last_error().decode())
+        for output in made:
+            self.lib.gcd_device_free(self.device, Pointer(output.owned))
+
 
 def module(forward, **attributes):
     """Those with "buffer" in their names are registered as such."""

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from support import programs
 
 
@@ -21,3 +22,15 @@ def test_small_workloads_are_measured_and_checked(tmp_path):
     }
     for sides in steps.values():
         assert sides["gcd"]["agrees"] and sides["gcd"]["stats"]["direct"] == 1
+
+
+@pytest.mark.full
+def test_restarts_and_exports(tmp_path):
+    results = tmp_path / "results.json"
+    flags = ["--sides=gcd", "--small", "--restarts", f"--json={results}"]
+    command = [sys.executable, programs.ROOT / "tests/bench", "actor-train", "export", *flags]
+    subprocess.run(command, check=True, timeout=900)
+    found = json.loads(results.read_text())
+    assert found["restarts"]["actor-train"]["gcd"]["stats"]["frames_traced"] == 0
+    assert [sides["gcd"]["agrees"] for sides in found["export"].values()] == [True] * 3
+    assert "step_ms" in found["export"]["decode-b1"]["torch.compile"]
