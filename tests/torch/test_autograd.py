@@ -215,3 +215,14 @@ def test_a_grad_scaler_skips_the_steps_that_eager_does():
         return scales, w.half()
 
     same_as_eager(script, lambda x, w: (x @ w).relu().float().square().mean())
+
+
+def test_a_backward_inside_a_compiled_step_is_not_traced():
+    @torch.compile(backend="gcd")
+    def step(x):
+        x.sin().sum().backward()
+
+    x, counts = leaf(4), Counting()
+    step(x)
+    torch.testing.assert_close(x.grad, x.detach().cos())
+    assert counts["frames_traced"] <= 2 and counts["via_aot"] == 0

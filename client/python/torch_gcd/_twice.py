@@ -16,7 +16,7 @@ from torch_gcd._dynamo.aliases import owner_of, written_owners
 from torch_gcd._dynamo.nodes import example, is_tensor, name_of, outputs_of
 from torch_gcd._errors import GcdError
 from torch_gcd._graph.rules import Rules
-from torch_gcd._private.dynamo import SET_GRAD_ENABLED
+from torch_gcd._private.dynamo import SET_GRAD_ENABLED, hidden_from_dynamo
 from torch_gcd._private.modes import is_graph_retained, is_wanted
 from torch_gcd._private.ops import HigherOrderOperator
 
@@ -115,6 +115,7 @@ class _Twice(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, *incoming: Any) -> Any:
         saved, is_retained = ctx.saved_tensors, is_graph_retained()
         tensors = [i for i, x in enumerate(saved) if x is not None]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
@@ -120,3 +120,9 @@ def guard_fp16_accumulation() -> None:
         bindings = AttrSource(translator.import_source("torch"), "_C")
         flag = CallFunctionNoArgsSource(AttrSource(bindings, "_get_cublas_allow_fp16_accumulation"))
         install_guard(flag.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo watches every call that a compiled function makes after a graph break. On the CPU
+    that includes the calls of a backward."""
+    return cast("Callable[..., Any]", torch._dynamo.disable(function))

@@ -20,6 +20,7 @@ import torch
 from torch_gcd._assembly import Assembled, Parts, assemble
 from torch_gcd._options import Options
 from torch_gcd._pipeline import Compilation
+from torch_gcd._private.dynamo import hidden_from_dynamo
 from torch_gcd._private.restore import outcomes
 from torch_gcd._private.restore.sources import Source, reduce_source
 from torch_gcd._restore.beneath import add_facts_beneath
@@ -106,7 +107,7 @@ class Saver(pickle.Pickler):
         if isinstance(value, types.CodeType):
             return self._reduce_code(value)
         if isinstance(value, GraphFunction):
-            return outcomes.hidden_from_dynamo, (value.function,)
+            return hidden_from_dynamo, (value.function,)
         if isinstance(value, torch.fx.GraphModule):
             saved = SavedGraph.of(value)
             return SavedGraph, (saved.nodes, saved.attributes)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_gcd._dynamo.limits import refuse_differentiating_backward
+from torch_gcd._private.dynamo import hidden_from_dynamo
 from torch_gcd._private.modes import is_graph_retained
 from torch_gcd._run.outputs import view_of
 from torch_gcd._run.scope import Scope
@@ -32,6 +33,7 @@ class GcdFunction(torch.autograd.Function):
         return tuple(made[position] for position in outputs.differentiable)
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> Any:
         refuse_differentiating_backward(incoming)
         is_last = not is_graph_retained()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_gcd._private.dynamo import hidden_from_dynamo
 from torch_gcd._private.symbols import evaluate_code
 from torch_gcd._run.scope import Keep, Scope, remember
 
@@ -43,6 +44,7 @@ class _WithZeros(torch.autograd.Function):
         return operands
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, *incoming: Any) -> Any:
         if all(g is None for g in incoming):
             return incoming
@@ -61,6 +63,7 @@ class _Tied(torch.autograd.Function):
         return constant.clone()
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, incoming: Any) -> Any:
         return None, None if incoming is None else ctx.zeros.clone()
 

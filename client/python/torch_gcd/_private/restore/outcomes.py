@@ -4,12 +4,12 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch._dynamo import convert_frame, types
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.utils import CleanupHook, CleanupManager, orig_code_map
 
+from torch_gcd._private.dynamo import hidden_from_dynamo
 from torch_gcd._private.frames import Frame
 
 # The modules whose objects, such as sources, are only data.
@@ -76,10 +76,6 @@ def graph_function_in(name: str, installed: Any) -> Any:
         return None
     wrapped = getattr(installed, "_torchdynamo_orig_callable", installed)
     return getattr(installed, "_orig_mod", wrapped)
-
-
-def hidden_from_dynamo(function: Callable[..., Any]) -> Any:
-    return torch._dynamo.disable(function)
 
 
 def piece_in(module: Any) -> tuple[Callable[..., Any], bool] | None:
