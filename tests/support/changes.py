@@ -678,6 +678,26 @@ CORNERS = {
         "a.s = 'abc'",
         is_saved=None,
     ),
+    "str() by way of __repr__": Change(
+        returning("x * len(str(a))", holding("self.s = 'ab'", "def __repr__(self): return self.s")),
+        "a.s = 'abc'",
+        is_saved=None,
+    ),
+    "the text of a module": Change(
+        returning("x + ('tanh' in str(act))", "act = nn.GELU()"),
+        "act.approximate = 'tanh'",
+        is_saved=None,
+    ),
+    "a number added to a function": Change(
+        returning("x * getattr(g, 'k', 2)", "def g(): pass"), "g.k = 3"
+    ),
+    "a patch two calls down": Change(
+        returning("nn.functional.normalize(x, dim=0)"),
+        "torch.linalg.vector_norm = lambda x, *_, **__: x.sum()",
+    ),
+    "a patch to a loss's helper": Change(
+        returning("nn.functional.mse_loss(x, x * 0)"), "nn._reduction.get_enum = lambda _: 2"
+    ),
     "a key's __eq__": Change(
         returning(
             "x + (a in {1: 2})",

@@ -158,7 +158,7 @@ class Describer:
         code = self.codes[id(function.__code__)] = function.__code__
         parts = [function.__globals__.get("__name__"), function.__name__, digest_code(code)]
         cells = function.__closure__ and tuple(map(_contents, function.__closure__))
-        marks = {name: x for name, x in vars(function).items() if type(x) is not int}  # not id()s
+        marks = {name: int if type(x) is int else x for name, x in vars(function).items()}  # id()s
         for extra in (function.__defaults__, function.__kwdefaults__, cells, marks):
             parts.append(self.roughly(extra) if extra else None)
         return self._define(title_of(code) if is_users(code) else None, parts)

@@ -1,6 +1,7 @@
 """Observes an *aspect* of the value at a place. A fact holds if it gives the saved digest."""
 
 import os
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -60,6 +61,9 @@ class Observer:
 
     def _notes(self, definition: Any, names: tuple[str, ...]) -> Any:
         return [self.describer.roughly(getattr(definition, name, None)) for name in names]
+
+    def _text(self, value: Any, how: str) -> str:
+        return re.sub(r" at 0x[0-9a-f]+", "", str(value) if how == "str" else repr(value))
 
     def _identity(self, value: Any, _: None) -> Any:
         has_sources = isinstance(value, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)

@@ -21,7 +21,19 @@ _STATIC = "_dynamo_static_input_type"
 
 PYTREE_TYPES = torch.utils._pytree.SUPPORTED_NODES
 # Where the recorder finds the functions that a graph's own call in turn.
-NAMESPACES = (torch, torch.nn.functional, torch.functional, torch._tensor, torch._C._nn, torch._VF)
+NAMESPACES = (
+    torch,
+    torch.nn.functional,
+    torch.functional,
+    torch._tensor,
+    torch._C._nn,
+    torch._VF,
+    torch.linalg,
+    torch.special,
+    torch.fft,
+    torch.nn._reduction,
+    torch.nn.modules.utils,
+)
 
 
 def _redefined_ops() -> list[str]:

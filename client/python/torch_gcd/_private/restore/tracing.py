@@ -243,9 +243,15 @@ def _fold(trace: Trace, call: Any, callee: Any, translator: Any, args: Any, kwar
 
 @_around(variables.BuiltinVariable, "call_function")
 def _call_builtin(trace: Trace, call: Any, builtin: Any, translator: Any, *args: Any) -> Any:
+    """It may run an object's __repr__, and not trace it."""
     if builtin.fn is id or builtin.fn is hash:
         trace.hashers.append(translator.f_code)
-    return call(builtin, translator, *args)
+    result = call(builtin, translator, *args)
+    with trace.noting():
+        if (builtin.fn is str or builtin.fn is repr) and _is_constant(result):
+            for operand in args[0]:
+                trace.look("text", operand.source, builtin.fn.__name__)
+    return result
 
 
 @_around(variables.functions, "invoke_and_store_as_constant")
