@@ -98,6 +98,7 @@ def squash(x):
     return x.tanh()
 
 
+@pytest.mark.full
 def test_a_fault_in_a_users_pass(capsys):
     passes = [harmless] + [len_of] * 19 + [swap_tanh] + [len_of] * 11
     finding = torch_gcd.bisect(agrees(Stack(squash), rand(2, 4), pre_grad_passes=passes))

@@ -4,6 +4,7 @@ import copy
 import re
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -137,6 +138,7 @@ def tensor_parallel(rank, device):
     torch.testing.assert_close(train(model, data), train(whole, data))
 
 
+@pytest.mark.full
 def test_dtensors_infer_on_the_direct_route_and_train_via_aot(own_daemon):
     ranks = run_on_ranks(tensor_parallel, own_daemon)
     assert all(stats["direct"] == 3 and stats["via_aot"] == 1 for stats in ranks)
