@@ -19,14 +19,9 @@ typedef struct {
 
 static Uses find_uses(const Ir *ir) {
     Uses uses = {.is_inner = NEW_ARRAY(ir->arena, bool, ir->nodes.count)};
-    bool *is_root = NEW_ARRAY(ir->arena, bool, ir->nodes.count);
-    int *readers = NEW_ARRAY(ir->arena, int, ir->nodes.count);
-    ir_mark_roots(ir, is_root);
+    const int *readers = ir_count_readers(ir);
     EACH (node, ir->nodes)
-        for (int i = 0; i < node->count; i++)
-            readers[node->operands[i]->id]++;
-    EACH (node, ir->nodes)
-        if (readers[node->id] == 1 && !is_root[node->id])
+        if (readers[node->id] == 1)
             *table_slot(ir->arena, &uses.read_once, &node, sizeof(Node *)) = node;
     return uses;
 }

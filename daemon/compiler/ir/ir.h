@@ -187,6 +187,8 @@ void ir_mark_operands(const Ir *ir, bool *marked);
 bool *ir_find_dependents(const Ir *ir, const Node *first, const Node *last);
 /* Marks, by id, the nodes that outputs, mutations and effects name. */
 void ir_mark_roots(const Ir *ir, bool *marked);
+/* By id. A root counts as two readers, so that 1 means exactly one use by another node. */
+int *ir_count_readers(const Ir *ir);
 /* Calls `rewrite` on each node in turn, once its operands are rewritten. It returns the node, an
  * earlier or a new node to stand for it, or NULL to drop it. */
 typedef Node *Rewrite(Ir *ir, Node *node, void *context);

@@ -173,6 +173,18 @@ void ir_mark_roots(const Ir *ir, bool *marked) {
         marked[node->id] |= ir_has_effect(node->op == OP_RESULT ? node->operands[0] : node);
 }
 
+int *ir_count_readers(const Ir *ir) {
+    bool *is_root = NEW_ARRAY(ir->arena, bool, ir->nodes.count);
+    int *readers = NEW_ARRAY(ir->arena, int, ir->nodes.count);
+    ir_mark_roots(ir, is_root);
+    EACH (node, ir->nodes) {
+        readers[node->id] += 2 * is_root[node->id];
+        for (int i = 0; i < node->count; i++)
+            readers[node->operands[i]->id]++;
+    }
+    return readers;
+}
+
 static Node *current(Node *node) {
     return node && node->replacement ? node->replacement : node;
 }

@@ -129,15 +129,8 @@ static Node *replace(Ir *ir, Node *node, void *softmaxes) {
 void flash_attention(Ir *ir) {
     if (attention_is_dictated(ir))
         return;
-    bool *is_root = NEW_ARRAY(ir->arena, bool, ir->nodes.count);
-    int *readers = NEW_ARRAY(ir->arena, int, ir->nodes.count);
+    const int *readers = ir_count_readers(ir);
     Node **softmaxes = NEW_ARRAY(ir->arena, Node *, ir->nodes.count);
-    ir_mark_roots(ir, is_root);
-    EACH (node, ir->nodes) {
-        readers[node->id] += is_root[node->id];
-        for (int i = 0; i < node->count; i++)
-            readers[node->operands[i]->id]++;
-    }
     EACH (node, ir->nodes)
         softmaxes[node->id] = is_product(node) ? find_softmax(node->operands[0], readers) : NULL;
     ir_rewrite(ir, replace, softmaxes);

@@ -9,10 +9,8 @@ import torch
 from torch_gcd import _native
 from torch_gcd._dynamo.nodes import example
 from torch_gcd._graph.flags import math_flags
-from torch_gcd._private.ops import OpOverload, OpOverloadPacket
+from torch_gcd._private.ops import is_custom_op
 from torch_gcd._private.triton import launches_in
-
-_PYTORCHS_NAMESPACES = ("aten", "prim", "prims", "_c10d_functional")
 
 
 @functools.cache
@@ -20,11 +18,6 @@ def own_identity() -> str:
     """Of the daemon, and of the classes here, whose objects the cache holds."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _native.build + hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-
-
-def _is_custom_op(target: object) -> bool:
-    is_op = isinstance(target, OpOverload | OpOverloadPacket)
-    return is_op and str(target).partition(".")[0] not in _PYTORCHS_NAMESPACES
 
 
 def _reads_float(node: torch.fx.Node) -> bool:
@@ -41,7 +34,7 @@ def cache_tag(module: torch.fx.GraphModule, device: torch.device) -> str | None:
     if launches_in(module):
         return None
     graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
-    if any(_is_custom_op(n.target) or _reads_float(n) for graph in graphs for n in graph.nodes):
+    if any(is_custom_op(n.target) or _reads_float(n) for graph in graphs for n in graph.nodes):
         return None
     autocast = [
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)

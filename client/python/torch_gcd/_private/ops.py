@@ -73,3 +73,9 @@ def expand_out_dtype_under(kind: type[TorchDispatchMode]) -> None:
     def expand(mode: TorchDispatchMode, *args: Any) -> Any:
         with mode:
             return out_dtype_dense(*args)
+
+
+def is_custom_op(target: object) -> bool:
+    own = "aten", "prim", "prims", "_c10d_functional"
+    is_op = isinstance(target, OpOverload | OpOverloadPacket)
+    return is_op and str(target).partition(".")[0] not in own

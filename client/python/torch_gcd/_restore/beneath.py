@@ -9,7 +9,7 @@ import torch
 
 from torch_gcd._dynamo.hidden import is_hidden
 from torch_gcd._private.dynamo import contexts_of
-from torch_gcd._private.ops import HigherOrderOperator
+from torch_gcd._private.ops import is_custom_op
 from torch_gcd._private.restore.state import NAMESPACES
 from torch_gcd._private.triton import launches_in
 from torch_gcd._restore.code import is_users, words_in
@@ -17,7 +17,6 @@ from torch_gcd._restore.describe import C_CALLABLES, OPS, Describer
 from torch_gcd._restore.entry import Doubt
 from torch_gcd._restore.gather import Gatherer
 
-_PYTORCHS_OPS = ("aten", "prim", "prims", "_c10d_functional")
 _FOLLOWED = {space.__name__ for space in NAMESPACES}
 
 
@@ -33,10 +32,9 @@ def _nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
 
 def _require_stock(name: str, value: Any) -> None:
     """Nothing notes what the user's code reads while it really runs."""
+    if is_custom_op(value):
+        raise Doubt(f"its graph calls the custom op {value}, whose definition may change")
     if isinstance(value, OPS):
-        is_stock = str(value).partition(".")[0] in _PYTORCHS_OPS
-        if not (is_stock or isinstance(value, HigherOrderOperator)):
-            raise Doubt(f"its graph calls the custom op {value}, whose definition may change")
         return
     (describer := Describer()).roughly(value)
     is_known = isinstance(value, (type, types.FunctionType, *C_CALLABLES)) or not callable(value)
