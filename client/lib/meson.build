@@ -34,6 +34,7 @@ client_sources = files(
   'run/conditions.c',
   'run/executor.c',
   'run/replay/bucket.c',
+  'run/replay/coalesce.c',
   'run/replay/gauge.c',
   'run/replay/locals.c',
   'run/replay/policy.c',

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from support.checks import DEVICE, Counting, rand
-from support.cudagraphs import WARNINGS_FAIL, batch, graphed, mlp
+from support.cudagraphs import ROUTES, WARNINGS_FAIL, batch, graphed, mlp
 from torch import nn
 from torch_gcd import GcdWarning
 from torch_gcd._backend import gcd
@@ -121,3 +121,40 @@ def test_recordings_are_freed_with_their_function(count, workspaces):
         torch.cuda.empty_cache()
         allocated.append(torch.cuda.memory_reserved() if DEVICE.type == "cuda" else 0)
     assert allocated[-1] == allocated[1]
+
+
+def deep(x, weights):
+    """It saves float64 and bool tensors, and returns one that it saves too."""
+    for weight in weights:
+        last = (x @ weight).tanh()
+        x = last * (last.sum(0) > 0) + last
+    return x.sum(), last
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_saved_tensors_that_share_an_allocation_stay_apart(route):
+    x, weights = batch(5), [batch(8).requires_grad_() for _ in range(12)]
+    compiled, counts = graphed(deep, route=route), Counting()
+    for turn in range(6):
+        calls = [(compiled(x * scale, weights), deep(x * scale, weights)) for scale in (1, turn)]
+        for (loss, last), (wanted, _) in calls:
+            assert last.untyped_storage().nbytes() == last.nbytes
+            theirs = torch.autograd.grad(wanted, weights)
+            for retain in (True, False):
+                ours = torch.autograd.grad(loss, weights, retain_graph=retain or route == "aot")
+                torch.testing.assert_close(ours, theirs)
+    assert counts["cudagraph_replays"]
+
+
+def test_a_hook_gets_saved_tensors_that_own_their_memory():
+    x, weights, spare = batch(5), [batch(8).requires_grad_() for _ in range(12)], []
+
+    def pack(saved):
+        spare.append(saved.untyped_storage().nbytes() - saved.nbytes)
+        return saved
+
+    compiled, counts = graphed(deep), Counting()
+    for _ in range(4):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            compiled(x, weights)
+    assert counts["cudagraph_records"] and len(spare) > 4 * 24 and not any(spare)

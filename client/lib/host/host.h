@@ -61,6 +61,9 @@ struct Host {
     /* Over the memory's data if it has any, and otherwise a new one, whose data is NULL if it has
      * no bytes. */
     bool (*make_token)(Host *host, const Token *token, Memory *memory, Error *error);
+    /* Gives the tensor a handle of its own, which keeps all of its allocation alive. NULL unless
+     * backward alone will see what this call saves. */
+    bool (*part)(Host *host, const Tensor *tensor, Memory *memory, Error *error);
     Weights (*weights)(Host *host);
     /* Stands for the settings that its library heeds. 0 if library steps cannot be captured. */
     uint64_t library_settings;

@@ -98,6 +98,7 @@ PyObject *native_run(PyObject *module, PyObject *args) {
     if (!torch_host(&python.host, device->shim, device->ordinal, &error))
         return native_raise(&error, false);
     python.host.base.library_settings = settings;
+    python.host.base.part = may_take ? torch_part : NULL;
     if (!(call->inputs = calloc(call->input_count + plan->n_outputs + 1, sizeof(Tensor))))
         return PyErr_NoMemory();
     call->outputs = call->inputs + call->input_count;

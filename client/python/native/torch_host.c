@@ -56,6 +56,11 @@ bool torch_allocate(Host *base, DType dtype, int64_t elements, Memory *memory, E
     return true;
 }
 
+bool torch_part(Host *host, const Tensor *tensor, Memory *memory, Error *error) {
+    *memory = (Memory){tensor_data(tensor), torch_view((TorchHost *)host, tensor, error)};
+    return memory->handle;
+}
+
 static void release(Host *host, Memory memory) {
     torch_drop((TorchHost *)host, memory.handle);
 }

@@ -24,6 +24,7 @@ void *torch_view(const TorchHost *host, const Tensor *tensor, Error *error);
 /* Host.adopt for each of the call's results. It consumes all the handles, even if it fails. */
 bool torch_adopt_all(TorchHost *host, Handle *handles, HostCall *call, Error *error);
 void torch_drop(const TorchHost *host, void *handle);
-/* Host.allocate and Host.library */
+/* Host.allocate, Host.part and Host.library */
 bool torch_allocate(Host *host, DType dtype, int64_t elements, Memory *memory, Error *error);
+bool torch_part(Host *host, const Tensor *tensor, Memory *memory, Error *error);
 bool torch_library(Host *host, const Gcd__Library *op, HostCall *call, Error *error);

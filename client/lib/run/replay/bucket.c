@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "client/lib/run/replay/coalesce.h"
 #include "client/lib/run/replay/staging.h"
 #include "client/lib/run/replay/tokens.h"
 #include "common/log.h"
@@ -24,6 +25,8 @@ static void divide(void *context) {
     Bucket *bucket = t->bucket;
     size_t least = bucket->policy->mode == REPLAY_ALWAYS ? 1 : LEAST_LAUNCHES;
     bucket->segmentation = segments_divide(&bucket->arena, t->e, bucket->tokens, least);
+    EACH (s, bucket->segmentation.segments)
+        coalesce_saved(&bucket->arena, t->e, s, bucket->segmentation.most_delayed);
 }
 
 static void drop(Bucket *bucket, const Segment *s, Recording **link) {
@@ -239,12 +242,13 @@ static bool locate_tokens(Executor *e, const Segment *s) {
 }
 
 static void allocate_results(Executor *e, const Segment *s) {
+    coalesce_allocate(e, s);
     for (size_t i = 0; i < s->ports.count; i++) {
         const Port *p = &s->ports.at[i];
         if (p->is_result && p->token)
             executor_require(
                 e, e->host->make_token(e->host, p->token, &e->buffers[p->buffer], &e->cause));
-        else if (p->is_result)
+        else if (p->is_result && !e->buffers[p->buffer].handle)
             executor_allocate(e, p->buffer);
     }
 }

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-enum { LOCAL_ALIGNMENT = 512 }; /* as PyTorch's allocator gives */
-
 typedef struct {
     const Executor *e;
     const Lifetime *lifetimes;
@@ -14,8 +12,7 @@ typedef struct {
 
 /* In the first gap of that home that is large enough. */
 static Local find_gap(const Placer *p, uint32_t buffer, uint32_t home) {
-    size_t bytes = executor_buffer_bytes(p->e, buffer), start = 0;
-    bytes = (bytes + LOCAL_ALIGNMENT - 1) / LOCAL_ALIGNMENT * LOCAL_ALIGNMENT;
+    size_t bytes = locals_round_up(executor_buffer_bytes(p->e, buffer)), start = 0;
     for (size_t at = 0; at < p->live_count && p->live[at].offset < start + bytes; at++)
         if (p->live[at].home == home && p->live[at].end > start)
             start = p->live[at].end;

@@ -20,6 +20,11 @@ typedef struct {
 
 typedef LIST(Local) Locals;
 
+/* To the alignment that PyTorch's allocator gives. */
+static inline size_t locals_round_up(size_t bytes) {
+    return (bytes + 511) / 512 * 512;
+}
+
 /* For the buffers that the steps from `first` to before `end` both allocate and free. `lifetimes`
  * is by buffer. It may fail the arena. */
 Locals locals_place(Arena *arena, const Executor *e, const Lifetime *lifetimes, size_t first,

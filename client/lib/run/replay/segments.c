@@ -154,7 +154,7 @@ Segmentation segments_divide(Arena *arena, const Executor *e, const Token *const
                  NEW_ARRAY(arena, const Segment *, plan->n_buffers),
                  .end = plan->n_steps};
     find_lifetimes(&d);
-    size_t most = most_delayed(&d);
+    size_t most = d.segmentation.most_delayed = most_delayed(&d);
     for (size_t i = d.end; i--;) {
         const Step *step = plan->steps[i];
         bool is_full = step_kind(step) == STEP_FREE && d.made > most && d.freed > most;

@@ -16,10 +16,18 @@ typedef struct {
     const Token *token; /* NULL unless it is one */
 } Port;
 
+/* Results that share one allocation, in this order. */
+typedef struct {
+    DType dtype;
+    size_t bytes;
+    LIST(size_t) ports;
+} Coalesced;
+
 typedef struct {
     size_t first, end; /* steps */
     size_t launches;
     LIST(Port) ports;
+    LIST(Coalesced *) coalesced;
     Locals locals;
     LIST(uint32_t) dying;              /* the buffers from outside that it frees */
     struct Recording *recordings;      /* the last one used comes first */
@@ -29,6 +37,7 @@ typedef struct {
 typedef struct {
     LIST(Segment *) segments; /* the plan's last comes first */
     size_t local_bytes;       /* enough for the locals of any one segment */
+    size_t most_delayed;      /* the bytes that may be held for longer than the plain steps would */
 } Segmentation;
 
 /* Leaves out segments with fewer than `least` launches. `tokens` is as tokens_learn() has left it.
