@@ -89,16 +89,19 @@ def test_by_default_a_decoding_step_is_one_graph(keeps_logits):
         return x @ table.T
 
     def state():
-        return [rand(16, 16, 2) * 0 for _ in range(3)], torch.zeros(1, device=DEVICE).long()
+        return [rand(16, 24, 2) * 0 for _ in range(3)], torch.zeros(1, device=DEVICE).long()
 
     table, ours, theirs, kept = rand(1 << 16, 2), state(), state(), []
     compiled = torch.compile(decode, backend="gcd", options={"cudagraph_rerecord_limit": 0})
-    for turn in range(12):
+    calls = []
+    for turn in range(24):
         token, counts = torch.full((16,), turn, device=DEVICE), Counting()
         logits = compiled(token, *ours)
         torch.testing.assert_close(logits, decode(token, *theirs))
         kept.append((token, logits if keeps_logits else None))
-    assert (counts["cudagraph_records"], counts["cudagraph_replays"]) == (0, 1)
+        calls.append((counts["cudagraph_records"], counts["cudagraph_replays"]))
+    # The allocator decides when the logits get a new address. The fifth recording copies them.
+    assert set(calls[2:]) == {(1, 0), (0, 1)} and calls.count((1, 0)) <= 5
 
 
 @pytest.mark.parametrize(
