@@ -145,3 +145,12 @@ def test_a_chunk_of_what_an_earlier_piece_wrote_to():
         return first + x * (x > 1).nonzero().shape[0], part.unbind(0)[0] + 1
 
     compare_gradients(whole(function), function, leaf(4, 5), leaf(4, 5))
+
+
+def test_a_cut_that_is_only_returned_is_eagers_even_if_pytorch_traces_it_wrongly():
+    def distinct(x):
+        return x.sin(), x.unique(dim=1), x.unique_consecutive(dim=-1, return_counts=True)[0]
+
+    x = rand(4, 5).round()
+    for ours, theirs in zip(whole(distinct)(x)[1:], distinct(x)[1:], strict=True):
+        assert torch.equal(ours, theirs) and ours.stride() == theirs.stride()

@@ -1,6 +1,7 @@
 """Compiles a graph that has cuts, piece by piece."""
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -103,6 +104,7 @@ class _Cutter:
         self.module, self.rehearsal, self.compilation = module, rehearsal, compilation
         self.outer = torch.fx.Graph()
         self.twins: dict[Node, Node] = {}
+        self.as_made: dict[Node, Node] = {}  # a cut's result, before it gets its traced strides
         self.witnesses: dict[str, Node] = {}  # by symbol, a node whose value shows it
 
     def compile(self) -> Callable[..., Any]:
@@ -113,8 +115,12 @@ class _Cutter:
                 self.add_piece(part)
             else:
                 self.add_node(part)
-        self.outer.node_copy(self.module.graph.output_node(), self.twins.__getitem__)
+        self.outer.node_copy(self.module.graph.output_node(), self.returned)
         return Module(torch.nn.Module(), self.outer).forward
+
+    def returned(self, node: Node) -> Node:
+        is_idle = all(u.op == "output" or isinstance(example(u), Symbolic) for u in node.users)
+        return self.as_made[node] if is_idle and node in self.as_made else self.twins[node]
 
     def define(self, node: Node, twin: Node) -> None:
         self.twins[node], value = twin, self.rehearsal.values[node]
@@ -146,7 +152,10 @@ class _Cutter:
             numbers = (n for result in results for n in numbers_in(result))
             given_symbols(self.rehearsal.shapes).update(*map(data_dependent_symbols, numbers))
             if not source_of(node) and any(orders := list(map(_order_of, results))):
+                self.as_made[node] = twin
                 twin = self.call(functools.partial(_as_traced, orders=orders), twin)
+        elif node.target is operator.getitem and node.args[0] in self.as_made:
+            self.as_made[node] = self.outer.node_copy(node, (self.twins | self.as_made).__getitem__)
         self.define(node, twin)
 
     def add_cond(self, node: Any, tracked: list[bool]) -> Node:

@@ -29,7 +29,7 @@ class Piece:
 
 def in_order(x: Any, order: Sequence[int] | None) -> Any:
     """With its dimensions in that order in memory. PyTorch may trace other strides for an op."""
-    if order is None or x.permute(order).is_contiguous():
+    if order is None or len(order) != x.dim() or x.permute(order).is_contiguous():
         return x
     return x.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
 
