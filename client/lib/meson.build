@@ -27,6 +27,7 @@ client_sources = files(
   'export/safetensors.c',
   'host/plain.c',
   'host/tensor.c',
+  'program/fetch.c',
   'program/program.c',
   'program/spec.c',
   'program/tuning.c',

@@ -55,7 +55,7 @@ static Task *pop(Task **heap) {
     return task;
 }
 
-static void work(void *context) {
+static void take_tasks(void *context) {
     Worker *self = context;
     Workers *w = self->pool;
     uv_mutex_lock(&w->lock);
@@ -98,7 +98,8 @@ static int start_thread(Workers *w, int position) {
     Worker *worker = malloc(sizeof *worker);
     if (worker)
         *worker = (Worker){w};
-    int result = worker ? uv_thread_create_ex(&worker->thread, &options, work, worker) : UV_ENOMEM;
+    int result =
+        worker ? uv_thread_create_ex(&worker->thread, &options, take_tasks, worker) : UV_ENOMEM;
     if (result != 0)
         free(worker);
     w->workers[position] = result == 0 ? worker : NULL;

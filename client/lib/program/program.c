@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "client/lib/program/fetch.h"
 #include "common/log.h"
 
 static const double RETRY_SECONDS = 60; /* before a forward variant is asked for again */
@@ -10,7 +11,7 @@ static Variant *new_variant(const Program *program, const Paths *paths, const Op
                             const Needs *needs, Error *error) {
     VariantRequest request = {paths, program->source.graph, program->cache, options,
                               needs, program->first};
-    Variant *v = variant_new(&request, program->device, error);
+    Variant *v = fetch_variant(&request, program->device, error);
     if (!v)
         spec_add_line(&program->source, error);
     return v;
@@ -30,7 +31,7 @@ static bool load_stored(Program *program, const Options *options, const Gcd__Ker
                                   .needs = last ? &needs : NULL,
                                   .first = program->first,
                                   .stored = stored->compiled};
-        Variant *v = variant_new(&request, program->device, error);
+        Variant *v = fetch_variant(&request, program->device, error);
         if (!v)
             return false;
         if (last)

@@ -49,7 +49,5 @@ typedef struct {
     Bytes stored; /* a Compiled that takes the place of the daemon's reply, if it has data */
 } VariantRequest;
 
-/* Without a device it is only compiled. */
-Variant *variant_new(const VariantRequest *request, Device *device, Error *error);
 bool variant_load(Variant *variant, Device *device, Error *error);
 void variant_free(Variant *variant, Device *device);

@@ -36,6 +36,11 @@ Dims flash_score_sizes(const Flash *f) {
     return DIMS(q[0], q[1], q[2], f->key->sizes.at[2]);
 }
 
+Node *flash_score(Ir *ir, const Flash *flash) {
+    /* The position keeps two formulas apart, so that each lies close to its own score. */
+    return ir_add(ir, (Node){OP_SCORE, F32, flash_score_sizes(flash), .with.position = ir->call});
+}
+
 /* Dense, with contiguous rows. */
 static Dims strides_in(const Dims *sizes, Order order) {
     return dims_dense(sizes,

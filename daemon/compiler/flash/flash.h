@@ -86,6 +86,8 @@ typedef struct {
 bool flash_suits(const Ir *ir, const Flash *flash);
 /* [batch, heads, queries, keys] */
 Dims flash_score_sizes(const Flash *flash);
+/* The scaled product of a query and a key. */
+Node *flash_score(Ir *ir, const Flash *flash);
 /* Sets `keep`. `seed` is the graph's. */
 void flash_add_dropout(Ir *ir, Flash *flash, Node *seed, double probability);
 /* `order` is that of the output in memory. */
@@ -93,10 +95,8 @@ Attended flash_attend(Ir *ir, Flash flash, Order order);
 /* Gives each FLASH its counter, and copies the operands that its kernel could not read in place. */
 void flash_place_operands(Ir *ir);
 
-/* formula.c */
+/* scores.c */
 
-/* The scaled product of a query and a key. */
-Node *flash_score(Ir *ir, const Flash *flash);
 /* Whether each of its elements follows from the same one of each operand, in row-major order. */
 bool flash_is_elementwise(const Node *node);
 /* The first of x's ancestors, through pointwise nodes, that is accepted; or NULL. */
@@ -106,6 +106,11 @@ Node *flash_find_product(Node *x, bool (*accepts)(const Node *node));
 bool flash_adopt_formula(Ir *ir, Flash *flash, Node *x, const Node *product);
 /* What a FLASH adds to each score, or NULL if it does more. */
 Node *flash_bias_of(Ir *ir, const Node *flash);
+
+/* heads.c */
+
+/* If both repeat each head as often, as models do for grouped queries, drops the copies. */
+bool flash_distinct_heads(Ir *ir, Node **key, Node **value);
 
 /* learned.c */
 

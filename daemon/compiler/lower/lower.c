@@ -32,36 +32,6 @@ static CallSite open_site(Lowering *l, const Call *call) {
     return s;
 }
 
-void site_yield(CallSite *s, Node *result) {
-    PUSH(s->ir->arena, s->later_results, result);
-}
-
-static void add_write(CallSite *s, int position, Node *node, bool recorded) {
-    Value *target = arg_value(s, position);
-    const Layout *layout = &target->layout;
-    if (dtype_info(node->dtype)->kind > dtype_info(layout->dtype)->kind)
-        INVALID(s, "a result of %s cannot be written to %s", dtype_info(node->dtype)->name,
-                dtype_info(layout->dtype)->name);
-    node = ir_expand(s->ir, cast(s, node, layout->dtype), layout->sizes);
-    PUSH(s->ir->arena, s->writes, ((Write){target, node, recorded, s->lineage}));
-}
-
-void site_write(CallSite *s, int position, Node *node) {
-    add_write(s, position, node, false);
-}
-
-Node *site_slope(const CallSite *s, Node *y, Node *x, Node *slope, Node *gate) {
-    return s->lineage && dtype_is_float(x->dtype)
-               ? ir_slope(s->ir, ir_detach(s->ir, y), x, slope, gate)
-               : y;
-}
-
-bool site_stated(const CallSite *s, Layout *layout) {
-    if (s->call->n_types)
-        *layout = layout_of_type(s->ir, s->call->types[0]);
-    return s->call->n_types;
-}
-
 static Value *make_result(CallSite *s, size_t position, Node *node) {
     Ir *ir = s->ir;
     const Type *type = s->call->n_types ? s->call->types[position] : NULL;
@@ -88,7 +58,7 @@ static void run_rule(CallSite *s, bool in_place, Values *results) {
     if (s->call->results > 1 + s->later_results.count)
         UNSUPPORTED(s, "it gives %zu of %u results", 1 + s->later_results.count, s->call->results);
     if (in_place)
-        add_write(s, 0, first, s->recorded);
+        site_write(s, 0, first, s->recorded);
     for (size_t i = 0; i < s->call->results; i++) {
         Node *node = i ? s->later_results.at[i - 1] : first;
         PUSH(s->ir->arena, *results, in_place && !i ? arg_value(s, 0) : make_result(s, i, node));

@@ -66,14 +66,19 @@ struct CallSite {
 #define INVALID(s, ...) arena_fail((s)->ir->arena, ERROR_INVALID, __VA_ARGS__)
 #define UNSUPPORTED(s, ...) arena_fail((s)->ir->arena, ERROR_UNSUPPORTED, __VA_ARGS__)
 
+/* site.c */
+
 /* Results after the first, in order. */
 void site_yield(CallSite *s, Node *result);
-/* A side effect on an argument, which autograd does not see. */
-void site_write(CallSite *s, int position, Node *node);
+/* A side effect on an argument. Autograd sees it only if it is `recorded`. */
+void site_write(CallSite *s, int position, Node *node, bool recorded);
 /* y, with x as the only source of its gradient; see ir_slope(). */
 Node *site_slope(const CallSite *s, Node *y, Node *x, Node *slope, Node *gate);
 /* What the graph states about the first result, if anything. */
 bool site_stated(const CallSite *s, Layout *layout);
+
+/* opaque.c */
+
 /* Lowers the call to a step that the client runs, or to views. */
 void lower_opaque(CallSite *s, const char *reason);
 

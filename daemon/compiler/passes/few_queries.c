@@ -92,7 +92,7 @@ static Node *join_splits(Ir *ir, Node *parts, Dims sizes) {
 static Node *attend(Ir *ir, Node *const *operands, Node *bias, double scale) {
     Node *q = operands[0], *k = attention_unpinned(ir, operands[1]),
          *v = attention_unpinned(ir, operands[2]);
-    attention_distinct_heads(ir, &k, &v);
+    flash_distinct_heads(ir, &k, &v);
     const Expr *const *size = q->sizes.at;
     int64_t splits = count_splits(ir, k);
     Dims whole = DIMS(size[0], size[2], size[1], ir_int(ir, 1), v->sizes.at[3]), parts = whole;

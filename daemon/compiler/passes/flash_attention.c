@@ -52,7 +52,7 @@ static Node *replace_library(Ir *ir, Node *derived, const Node *step) {
     if (!is_worthwhile(ir, &flash) || !beats_library(ir, &flash, step) ||
         !session_applies(ir->session, PASS_FLASH, step->call))
         return derived;
-    attention_distinct_heads(ir, &flash.key, &flash.value);
+    flash_distinct_heads(ir, &flash.key, &flash.value);
     flash.scale =
         library->n_reals > 1 ? library->reals[1] : 1 / sqrt((double)flash.query->sizes.at[3]->min);
     flash_mask_plainly(ir, &flash,
@@ -112,7 +112,7 @@ static Node *replace_spelled_out(Ir *ir, Node *second, const Node *softmax) {
     if (!is_worthwhile(ir, &flash) || !flash_adopt_formula(ir, &flash, scores, first) ||
         !session_applies(ir->session, PASS_FLASH, second->call))
         return second;
-    attention_distinct_heads(ir, &flash.key, &flash.value);
+    flash_distinct_heads(ir, &flash.key, &flash.value);
     flash_split_off_mask(ir, &flash);
     Node *output = flash_attend(ir, flash, ir_order(flash.query)).output;
     return ir_reshape(ir, output, second->sizes);

@@ -9,34 +9,6 @@
 #include "daemon/compiler/lower/rule.h"
 #include "daemon/compiler/passes/passes.h"
 
-/* Only the graph's own broadcast counts, since that sums the copies' gradients too. */
-static Node *each_head_once(Ir *ir, Node *x) {
-    Node *spread = x->op == OP_RESHAPE ? x->operands[0] : x;
-    const Expr *head = expr_mul(x->sizes.at[2], x->sizes.at[3]), *inner = ir_int(ir, 1);
-    if (spread->op != OP_VIEW || !expr_is_constant(x->sizes.at[1]))
-        return x;
-    for (int d = spread->sizes.rank; d-- > 0; inner = expr_mul(inner, spread->sizes.at[d])) {
-        const Expr *copies = spread->sizes.at[d];
-        if (inner == head && expr_is(spread->with.map->step.at[d], 0) && expr_is_constant(copies) &&
-            copies->min > 1 && x->sizes.at[1]->min % copies->min == 0) {
-            Dims once = spread->sizes, sizes = x->sizes;
-            once.at[d] = ir_int(ir, 1);
-            sizes.at[1] = expr_over(sizes.at[1], copies->min);
-            return ir_reshape(ir, ir_view(ir, spread->operands[0], once, *spread->with.map), sizes);
-        }
-    }
-    return x;
-}
-
-bool attention_distinct_heads(Ir *ir, Node **key, Node **value) {
-    Node *k = each_head_once(ir, *key), *v = each_head_once(ir, *value);
-    if (k == *key || v == *value || k->sizes.at[1] != v->sizes.at[1])
-        return false;
-    *key = k;
-    *value = v;
-    return true;
-}
-
 static bool is_attention(const Node *step) {
     return step->op == OP_LIBRARY && plan_token_count(step->with.library->op) &&
            step->operands[0]->sizes.rank == 4;
@@ -96,7 +68,7 @@ static void share_heads(Ir *ir, Node *derived) {
     Node **of = derived->operands, *key = of[2], *value = of[3];
     const Node *result = of[0], *step = result->operands[0];
     if (step->with.library->op == GCD__LIBRARY__OP__ATTENTION_EFFICIENT ||
-        !attention_distinct_heads(ir, &key, &value) ||
+        !flash_distinct_heads(ir, &key, &value) ||
         !session_applies(ir->session, PASS_LEAN_ATTENTION, step->call))
         return;
     Node *operands[] = {step->operands[0], NULL, NULL, step->count > 3 ? step->operands[3] : NULL};

@@ -27,8 +27,6 @@ bool attention_is_dictated(const Ir *ir);
 const Node *attention_step_of(const Node *node);
 /* What ir_pin() was given. */
 Node *attention_unpinned(Ir *ir, Node *x);
-/* If both repeat each head as often, as models do for grouped queries, drops the copies. */
-bool attention_distinct_heads(Ir *ir, Node **key, Node **value);
 
 /* A tensor whose rows to reduce are cut into pieces. */
 typedef struct {

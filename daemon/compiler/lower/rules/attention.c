@@ -127,7 +127,7 @@ static Node *own_attention(CallSite *s, Signature at) {
         Node *zero = ir_constant(ir, F32, mask->sizes, (Number){0});
         mask = where(s, mask, zero, like(s, zero, -INFINITY));
     }
-    attention_distinct_heads(ir, &flash.key, &flash.value);
+    flash_distinct_heads(ir, &flash.key, &flash.value);
     flash.scale = arg_real(s, at.scale, 1 / sqrt((double)flash.query->sizes.at[3]->min));
     flash_mask_plainly(ir, &flash, mask, arg_bool(s, at.causal, false));
     if (dropout)

@@ -162,7 +162,7 @@ static void update_running(CallSite *s, int position, Node *batch, double moment
         return;
     Node *old = cast(s, arg_tensor(s, position), batch->dtype);
     Node *fresh = opk(s, OP_MUL, ir_reshape(s->ir, batch, old->sizes), momentum);
-    site_write(s, position, op2(s, OP_ADD, opk(s, OP_MUL, old, 1 - momentum), fresh));
+    site_write(s, position, op2(s, OP_ADD, opk(s, OP_MUL, old, 1 - momentum), fresh), false);
 }
 
 static Node *training_batch_norm(CallSite *s, Node *x, Node *weight, Node *bias) {

@@ -8,11 +8,6 @@
 
 enum { MOST_NODES = 200 };
 
-Node *flash_score(Ir *ir, const Flash *flash) {
-    /* The position keeps two formulas apart, so that each lies close to its own score. */
-    return ir_add(ir, (Node){OP_SCORE, F32, flash_score_sizes(flash), .with.position = ir->call});
-}
-
 bool flash_is_elementwise(const Node *node) {
     if (node->op != OP_VIEW)
         return ir_class(node) == CLASS_POINTWISE || node->op == OP_RESHAPE ||
