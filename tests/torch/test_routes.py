@@ -296,3 +296,19 @@ def test_a_question_about_the_gpu_is_a_constant():
         return x.sin() if torch._C._get_flash_sdp_enabled() else x
 
     check_gradients(function, rand(4, 4).requires_grad_())
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+@pytest.mark.parametrize("route", ["direct", "aot"])
+def test_a_kernel_that_is_registered_over_an_op_is_warned_of(route):
+    op, x = {"direct": torch.cosh, "aot": torch.sinh}[route], rand(4)
+    name = f"aten.{op.__name__}.default"
+
+    def run(**options):
+        return torch.compile(lambda x: op(x), backend="gcd", options={"route": route} | options)(x)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(op.__name__, lambda x: x * 2, DEVICE.type.upper())
+        with pytest.warns(torch_gcd.GcdWarning, match=f"{name} is compiled by its stock"):
+            run()
+        assert torch.equal(run(op_rules={name: "pytorch"}), x * 2)

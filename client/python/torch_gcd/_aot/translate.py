@@ -9,7 +9,7 @@ from torch_gcd import _stats
 from torch_gcd._errors import GcdError
 from torch_gcd._graph.collectives import arrange_collectives
 from torch_gcd._graph.graph import Call, Graph, Value
-from torch_gcd._graph.rules import Rules, Way, has_rule
+from torch_gcd._graph.rules import Rules, Way, has_rule, warn_of_ignored_kernel
 from torch_gcd._graph.schemas import name_of_op
 from torch_gcd._private.ops import OpOverload
 from torch_gcd._private.symbols import Symbolic
@@ -49,6 +49,7 @@ def _add_call(graph: Graph, node: torch.fx.Node, args: Any, kwargs: Any, rules: 
     call = graph.calls[-1]
     if isinstance(node.target, OpOverload) and has_rule(node.target):
         call.opaque |= rules.lookup(node.target, node).way is Way.PYTORCH
+        warn_of_ignored_kernel(call, graph.device)
     crosses = any(r and r.base and not (r.native and r.base.native) for r in call.results)
     reaches_into_input = node.target is aten.as_strided.default and args[0].root() in graph.inputs
     if crosses or reaches_into_input or not isinstance(node.target, OpOverload):

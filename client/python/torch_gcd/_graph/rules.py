@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from torch_gcd import _daemon
-from torch_gcd._graph.graph import ATTACH
+from torch_gcd._errors import warn_once
+from torch_gcd._graph.graph import ATTACH, Call
 from torch_gcd._graph.origins import module_paths, origin_of
-from torch_gcd._private.ops import OpOverload, is_composite
+from torch_gcd._private.ops import OpOverload, has_kernel_from_user, is_composite
 from torch_gcd._settings import log
 from torch_gcd._triton.launch import Launch
 
@@ -75,6 +76,17 @@ def _default(op: OpOverload) -> Ruling:
 
 def is_left_to_pytorch(op: OpOverload) -> bool:
     return _default(op).way is Way.PYTORCH
+
+
+def warn_of_ignored_kernel(call: Call, device: torch.device) -> None:
+    op = call.op
+    if call.opaque or not isinstance(op, OpOverload):
+        return
+    if has_rule(op) and has_kernel_from_user(op, device):
+        warn_once(
+            f"gcd: {op} is compiled by its stock meaning, and not as the kernel that is registered "
+            f'over it. To run that, give op_rules {{"{op}": "pytorch"}}'
+        )
 
 
 class Rules:

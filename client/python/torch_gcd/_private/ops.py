@@ -79,3 +79,9 @@ def is_custom_op(target: object) -> bool:
     own = "aten", "prim", "prims", "_c10d_functional"
     is_op = isinstance(target, OpOverload | OpOverloadPacket)
     return is_op and str(target).partition(".")[0] not in own
+
+
+def has_kernel_from_user(op: OpOverload, device: torch.device) -> bool:
+    """One that Python has registered over the stock kernel. PyTorch's own are in _native."""
+    name = f"{op.namespace}/{op.name().partition('::')[2]}/{device.type.upper()}"
+    return name in torch.library._impls and "/_native/" not in torch._C._dispatch_dump(op.name())

@@ -1,7 +1,7 @@
 """Records a backward that the daemon cannot work out: a user's, or one of PyTorch's formulas."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,43 +13,43 @@ from torch_gcd._graph.rules import daemon_takes_backwards
 from torch_gcd._graph.strides import overlaps_itself
 from torch_gcd._private.symbols import data_dependent_symbols
 from torch_gcd._record.scratch import move_to_copies
+from torch_gcd._record.tracer import Tracer
 from torch_gcd._triton.launch import Launch
-
-if TYPE_CHECKING:
-    from torch_gcd._record.dispatcher import Dispatcher
 
 # From the gradient of each result, that of each source or None.
 Formula = Callable[[list[torch.Tensor]], Sequence[Any]]
 
 
-def attach(d: "Dispatcher", results: list[Value], sources: list[Value]) -> Call:
+def attach(tracer: Tracer, results: list[Value], sources: list[Value]) -> Call:
     """Adds a call whose results equal `results`. It still needs its backward."""
     if not daemon_takes_backwards():
-        raise NotDirect("gradients", f"the daemon is too old to be told that of {d.node.name}")
+        raise NotDirect("gradients", f"the daemon is too old to be told that of {tracer.node.name}")
     if not all(value.native for value in (*results, *sources)):
-        raise NotDirect("gradients", f"{d.node.name} passes one outside the plan")
+        raise NotDirect("gradients", f"{tracer.node.name} passes one outside the plan")
     if any(overlaps_itself(value.fake) for value in results):
-        raise NotDirect("aliasing", f"{d.node.name} gives a tensor whose elements share memory")
+        raise NotDirect(
+            "aliasing", f"{tracer.node.name} gives a tensor whose elements share memory"
+        )
     twins: list[Value | None] = []
     for value in results:
-        with d.unrecorded():
-            twin = d.define(value.fake.detach())
+        with tracer.unrecorded():
+            twin = tracer.define(value.fake.detach())
         twin.history.tracked = True
         twins.append(twin)
-    d.graph.parameters = d.parameters
-    d.graph.calls.append(Call(ATTACH, (results, sources, []), {}, twins, [], d.node))
-    d.graph.calls[-1].region = d.region
-    return d.graph.calls[-1]
+    tracer.graph.parameters = tracer.parameters
+    tracer.graph.calls.append(Call(ATTACH, (results, sources, []), {}, twins, [], tracer.node))
+    tracer.graph.calls[-1].region = tracer.region
+    return tracer.graph.calls[-1]
 
 
-def note_copies(d: "Dispatcher", first: int, attached: list[Value], results: Any) -> None:
+def note_copies(tracer: Tracer, first: int, attached: list[Value], results: Any) -> None:
     """An attached result is a tensor of its own, though in eager it may share memory with an
     operand or with another of the `results`. They come from the calls from `first` on."""
-    made = {value for call in d.graph.calls[first:] for value in call.results}
+    made = {value for call in tracer.graph.calls[first:] for value in call.results}
     roots = [value.root() for value in values_in(results)]
     for root in (value.root() for value in attached):
         if root not in made or sum(other.storage == root.storage for other in roots) > 1:
-            d.copies.note(root)
+            tracer.copies.note(root)
 
 
 def _fit(gradient: Any, source: Value) -> Any:
@@ -71,17 +71,17 @@ def _captured_by(backward: Backward) -> list[Value]:
     return [value for value in used if value not in made]
 
 
-def record_backward(d: "Dispatcher", call: Call, formula: Formula) -> None:
+def record_backward(tracer: Tracer, call: Call, formula: Formula) -> None:
     """`call` is from attach(). The formula's ops must reach the dispatcher."""
     results, sources, _ = call.args
-    with d.recording_apart() as calls:
-        with d.unrecorded():
-            incoming = [d.define(torch.empty_like(value.fake)) for value in results]
+    with tracer.recording_apart() as calls:
+        with tracer.unrecorded():
+            incoming = [tracer.define(torch.empty_like(value.fake)) for value in results]
         calls.append(Call(BACKWARD, (results,), {}, list(incoming), [], call.node))
         given = formula([value.fake for value in incoming])
         if any(data_dependent_symbols(n) for g in given if g is not None for n in g.shape):
             raise NeedsCut(call.node, "has a gradient whose size depends on data")
-        gradients = [d.value(_fit(*pair)) for pair in zip(given, sources, strict=True)]
+        gradients = [tracer.value(_fit(*pair)) for pair in zip(given, sources, strict=True)]
     made = {value for inner in calls for value in inner.results}
     written = written_roots([inner for inner in calls if not isinstance(inner.op, Launch)])
     if not written.isdisjoint(incoming):
@@ -92,11 +92,11 @@ def record_backward(d: "Dispatcher", call: Call, formula: Formula) -> None:
     targets = dict.fromkeys(target.root() for inner in calls for target in inner.writes)
     backward = Backward(calls, gradients, [owner for owner in targets if owner not in made])
     if backward.scratch:
-        move_to_copies(backward, d.graph.calls)
+        move_to_copies(backward, tracer.graph.calls)
     captured = _captured_by(backward)
     for value in values_in((call.args, gradients)):
         value.used = True
     for value in captured:
         if not value.native:
-            d.copies.note(value)  # backward must find it unchanged
+            tracer.copies.note(value)  # backward must find it unchanged
     call.args, call.backward = (results, sources, captured), backward

@@ -1,7 +1,7 @@
 """Adds each ATen op that reaches the dispatcher to the graph, or else its definition."""
 
-from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Container, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from torch_gcd._dynamo.hidden import is_hidden
 from torch_gcd._errors import NotDirect
 from torch_gcd._graph.graph import Call, Graph, Value, values_in
-from torch_gcd._graph.rules import Rules, Way, has_flag, has_rule
+from torch_gcd._graph.rules import Rules, Way, has_flag, has_rule, warn_of_ignored_kernel
 from torch_gcd._graph.schemas import by_name, is_in_place, refuse_overlapping_write
 from torch_gcd._graph.trees import leaves, map_leaves
 from torch_gcd._private.fakes import constant_of
@@ -21,7 +21,6 @@ from torch_gcd._private.modes import (
 )
 from torch_gcd._private.ops import (
     OpOverload,
-    TorchDispatchMode,
     backward_definitions,
     expand_composite,
     expand_out_dtype_under,
@@ -29,14 +28,13 @@ from torch_gcd._private.ops import (
 from torch_gcd._private.symbols import Symbolic
 from torch_gcd._private.tensors import PLAIN_TENSOR_TYPES, is_fake
 from torch_gcd._private.triton import LAUNCH_KERNEL, body_of_triton_op
-from torch_gcd._record.aliases import Copies
 from torch_gcd._record.attention import attend, has_no_fused_kernel
 from torch_gcd._record.checks import refuse_reach_into_storage, refuse_resizing
 from torch_gcd._record.conventions import has_other_gradient, restate_clamp
 from torch_gcd._record.formulas import Formulas
 from torch_gcd._record.kernels import record_launch
 from torch_gcd._record.policies import Policy
-from torch_gcd._record.scalars import Scalars
+from torch_gcd._record.tracer import Tracer
 from torch_gcd._record.upsampling import is_upsampling, upsample
 
 aten = torch.ops.aten
@@ -73,92 +71,23 @@ def is_differentiable(fake: Any) -> bool:
     return isinstance(fake, torch.Tensor) and (fake.is_floating_point() or fake.is_complex())
 
 
-class Dispatcher(TorchDispatchMode):
+class Dispatcher(Tracer):
     """`refused` are the ops whose gradients the daemon has refused in this graph."""
 
     def __init__(
         self, graph: Graph, inputs: Sequence[Any], rules: Rules, refused: Container[Any]
     ) -> None:
-        super().__init__()
+        super().__init__(graph, inputs)
         self.rules, self.refused = rules, refused
-        self.graph, self.on_gpu = graph, graph.device.type == "cuda"
-        self.node: Any = None  # the FX node that is running
-        self.values = {id(fake): graph.add_input(fake) for fake in inputs}
-        self.inputs = set(graph.inputs)
-        for value in graph.inputs:
-            value.history.tracked = getattr(value.fake, "requires_grad", False)
-        self.parameters = [v for v in graph.inputs if v.history.tracked and v.native]
+        self.on_gpu = graph.device.type == "cuda"
         self.is_symbolic = any(value.symbols for value in graph.inputs)
-        self.region = 0  # to recompute
-        self.policy: Policy | None = None  # that region's
-        self.numbers: dict[int, tuple[torch.Tensor, Any]] = {}  # one-element constants, until used
-        self.scalars = Scalars(graph, self.values, self.add_input)
-        self.copies, self.formulas = Copies(), Formulas(self)
-        self.aliases: list[torch.Tensor] = []  # kept alive, as `values` has their ids
-        self.is_recording, self.follows_autograd, self.depth = True, False, 0
-
-    def define(self, fake: torch.Tensor) -> Value:
-        self.values[id(fake)] = value = self.graph.new_value(fake)
-        return value
-
-    def alias(self, fake: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-        """Makes `other` stand for the same value."""
-        self.values[id(other)] = self.value(fake)
-        self.aliases.append(other)
-        return other
-
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        before, self.is_recording = self.is_recording, False
-        with with_symbolic_sizes():
-            yield
-        self.is_recording = before
-
-    @contextmanager
-    def following_autograd(self) -> Iterator[None]:
-        """The ops come from PyTorch's autograd, and the daemon is to differentiate none."""
-        before = self.follows_autograd, self.depth
-        self.follows_autograd, self.depth = True, depth_in_fake_mode()
-        yield
-        self.follows_autograd, self.depth = before
-
-    @contextmanager
-    def recording_apart(self) -> Iterator[list[Call]]:
-        """Into a list of their own, whose values the calls outside never use."""
-        outer, numbers, region = self.graph.calls, dict(self.numbers), self.region
-        self.graph.calls, self.region = [], 0
-        with torch.no_grad(), self.scalars.apart():
-            yield self.graph.calls
-        self.graph.calls, self.numbers, self.region = outer, numbers, region
+        self.policy: Policy | None = None  # of the region
+        self.formulas = Formulas(self)
 
     def finish(self, outputs: Any) -> None:
         self.graph.finish(map_leaves(self.value, outputs))
         self.formulas.finish()
         self.copies.check_outputs(self.graph)
-
-    def fill(self, fake: torch.Tensor, number: Any) -> Any:
-        named = {"dtype": fake.dtype, "device": fake.device}
-        args = (list(fake.shape), number)
-        value = self.graph.add_call(aten.full.default, args, named, fake, self.node)
-        self.scalars.note(self.graph.calls[-1])
-        return value
-
-    def add_input(self, fake: torch.Tensor) -> None:
-        self.values[id(fake)] = value = self.graph.add_input(fake)
-        self.inputs.add(value)
-
-    def value(self, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        if id(leaf) in self.numbers:
-            self.values[id(leaf)] = self.fill(*self.numbers.pop(id(leaf)))
-        if id(leaf) not in self.values:
-            if is_fake(leaf):
-                raise NotDirect(
-                    "mismatch", f"{self.node.name} uses a tensor from outside the graph"
-                )
-            self.values[id(leaf)] = self.graph.add_constant(leaf)
-        return self.values[id(leaf)]
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -219,6 +148,7 @@ class Dispatcher(TorchDispatchMode):
         values = self.graph.add_call(op, operands, named, result, self.node)
         call = self.graph.calls[-1]
         call.opaque |= way is Way.PYTORCH and has_rule(func)
+        warn_of_ignored_kernel(call, self.graph.device)
         if self.policy and self.region:
             with with_symbolic_sizes():
                 call.kept = self.policy.keeps(func, args, kwargs)
@@ -275,12 +205,6 @@ class Dispatcher(TorchDispatchMode):
             return result
         with self:
             return self.scalars.move(op, args, kwargs)
-
-    def is_tracked(self, leaf: Any) -> bool:
-        return id(leaf) in self.values and self.values[id(leaf)].history.tracked
-
-    def needs_gradient(self, leaf: Any) -> bool:
-        return torch.is_grad_enabled() and not self.follows_autograd and self.is_tracked(leaf)
 
     def track(self, call: Call) -> None:
         """The daemon differentiates what a plan holds, and would not miss a gradient elsewhere."""

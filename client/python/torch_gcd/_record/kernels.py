@@ -1,7 +1,7 @@
 """Records the launch of a user's Triton kernel."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,11 +13,9 @@ from torch_gcd._graph.strides import overlaps_itself
 from torch_gcd._graph.trees import leaves
 from torch_gcd._private.symbols import Symbolic, traced_value
 from torch_gcd._private.triton import LAUNCH_KERNEL, block_of, constants_at, kernel_at
+from torch_gcd._record.tracer import Tracer
 from torch_gcd._triton.launch import Launch
 from torch_gcd._triton.writes import written_parameters
-
-if TYPE_CHECKING:
-    from torch_gcd._record.dispatcher import Dispatcher
 
 
 def _is_in_plan(graph: Graph, leaf: Any) -> bool:
@@ -50,7 +48,7 @@ def _without_scratch(written: list[Value], calls: list[Call]) -> list[Value]:
 
 
 def record_launch(
-    d: "Dispatcher",
+    tracer: Tracer,
     *,
     kernel_idx: int,
     constant_args_idx: int,
@@ -58,19 +56,19 @@ def record_launch(
     tma_descriptor_metadata: dict[str, Any],
     kwargs: dict[str, Any],
 ) -> None:
-    if not d.is_recording:
+    if not tracer.is_recording:
         return
     if not daemon_takes_kernels():
         raise NotDirect("higher_order_op", "the daemon is too old for a Triton kernel")
     kernel, constants = kernel_at(kernel_idx), constants_at(constant_args_idx)
-    tensors = {name: d.value(x) for name, x in kwargs.items() if torch.is_tensor(x)}
+    tensors = {name: tracer.value(x) for name, x in kwargs.items() if torch.is_tensor(x)}
     numbers = {name: x for name, x in kwargs.items() if name not in tensors}
     blocks: Any = {name: block_of(entry) for name, entry in tma_descriptor_metadata.items()}
     is_nested = any(isinstance(x, torch.Tensor | Symbolic) for x in leaves(constants))
-    is_held = all(_is_in_plan(d.graph, leaf) for leaf in leaves((tensors, numbers, grid)))
+    is_held = all(_is_in_plan(tracer.graph, leaf) for leaf in leaves((tensors, numbers, grid)))
     if is_nested or not is_held or None in blocks.values():
-        raise NotDirect("higher_order_op", f"{d.node.name} has an argument that no plan holds")
-    _refuse_other_strides(d.node, kwargs)
+        raise NotDirect("higher_order_op", f"{tracer.node.name} has an argument that no plan holds")
+    _refuse_other_strides(tracer.node, kwargs)
 
     owners = list(dict.fromkeys(x.root() for x in tensors.values()))
     places = {
@@ -81,8 +79,12 @@ def record_launch(
     launch = Launch(kernel, constants, blocks, written)
     if any(overlaps_itself(owners[i].fake) for i in written):
         raise GcdError(f"{launch} writes to a tensor whose elements share memory")
-    d.graph.add_call(launch, (owners, places, numbers, list(map(tuple, grid))), {}, None, d.node)
-    call = d.graph.calls[-1]
-    call.writes, call.region = [owners[i] for i in written], d.region
+    tracer.graph.add_call(
+        launch, (owners, places, numbers, list(map(tuple, grid))), {}, None, tracer.node
+    )
+    call = tracer.graph.calls[-1]
+    call.writes, call.region = [owners[i] for i in written], tracer.region
     call.no_grad = True  # autograd never learns of the writes
-    d.copies.check_writes(replace(call, writes=_without_scratch(call.writes, d.graph.calls)))
+    tracer.copies.check_writes(
+        replace(call, writes=_without_scratch(call.writes, tracer.graph.calls))
+    )
