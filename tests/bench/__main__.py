@@ -62,7 +62,8 @@ def prepare(name, side, options, company=1):
     for hidden in [name for name, module in sys.modules.items() if module is None]:
         del sys.modules[hidden]
     if company > 1:
-        torch._inductor.config.compile_threads = max(CORES // company, 1)
+        least = 4 if side == "max-autotune" else 1  # it compiles many times as many kernels
+        torch._inductor.config.compile_threads = max(CORES // company, least)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.zeros(1, device=device)
     with BUILDING:  # a model takes several times its size until it is built
