@@ -1,5 +1,6 @@
 """Graphs that are cut into pieces: torch.cond, and numbers that depend on data."""
 
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -154,3 +155,49 @@ def test_a_cut_that_is_only_returned_is_eagers_even_if_pytorch_traces_it_wrongly
     x = rand(4, 5).round()
     for ours, theirs in zip(whole(distinct)(x)[1:], distinct(x)[1:], strict=True):
         assert torch.equal(ours, theirs) and ours.stride() == theirs.stride()
+
+
+def residual(x, w):
+    hidden = x @ w
+    update, chosen = (hidden * 2).sin(), x[:, :3] > 0
+    hidden[chosen] += update[chosen]
+    return hidden
+
+
+def counted(x, w):
+    total = w.sum(1) * 2
+    scaled = x * total.clone()
+    return scaled + total.add_((x > 0).sum().item())
+
+
+def read_by_a_later_piece(x, w):
+    hidden = x @ w
+    update = (hidden * 2).sin() * (x > 0).sum().item()
+    return update + hidden.add_((x < 0).sum().item())
+
+
+@pytest.mark.parametrize("function", [residual, counted, read_by_a_later_piece])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_later_piece_may_write_to_what_eager_would_not_save(function, has_hook):
+    """Under a hook, autograd would not notice the write."""
+    hook = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+    counts = Counting()
+    with hook if has_hook else nullcontext():
+        compare_gradients(whole(function), function, *inputs(9)[0])
+    assert counts["direct"] == 1
+
+
+def test_cuts_inside_autocast():
+    def routed(x, w):
+        wide = x @ w
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            (rows,) = torch.where(x[:, 0] > 0)
+            narrow = x[rows] @ w
+            with torch.autocast(DEVICE.type, enabled=False):
+                inner = x[x[:, 1] > 0] @ w
+            last = (x @ w)[x[:, 2] > 0]
+        return wide, narrow, inner, last, x @ w * 2
+
+    counts, (x, w) = Counting(), (y.detach().float().requires_grad_() for y in inputs(20)[0])
+    compare_gradients(whole(routed), routed, x, w, narrowest=torch.bfloat16)
+    assert counts["direct"] == 1 and not torch.is_autocast_enabled(DEVICE.type)

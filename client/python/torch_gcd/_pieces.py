@@ -3,17 +3,17 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from torch_gcd import _stats
 from torch_gcd._assembly import or_uncompiled
-from torch_gcd._dynamo.aliases import source_of
-from torch_gcd._dynamo.cuts import NeedsCut, is_cut, split_at_cuts
+from torch_gcd._dynamo.aliases import owner_of, source_of, written_owners
+from torch_gcd._dynamo.cuts import NeedsCut, close_autocast_at_cuts, is_cut, split_at_cuts
 from torch_gcd._dynamo.higher_order import bodies_of
-from torch_gcd._dynamo.nodes import attributes, example
+from torch_gcd._dynamo.nodes import attributes, example, is_tensor
 from torch_gcd._errors import NotDirect
 from torch_gcd._graph.graph import Graph, values_in
 from torch_gcd._graph.origins import origin_of
@@ -61,6 +61,7 @@ def _compile_at_known_cuts(
     admit(module, inputs, with_cuts=True)
     if attributes(module):
         raise NotDirect("data_dependent", "the graph holds a tensor that is not an input")
+    close_autocast_at_cuts(module)
     rehearsal = Rehearsal(module, inputs)
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -102,7 +103,7 @@ class _Cutter:
 
     def __init__(self, module: Module, rehearsal: Rehearsal, compilation: Compilation) -> None:
         self.module, self.rehearsal, self.compilation = module, rehearsal, compilation
-        self.outer = torch.fx.Graph()
+        self.outer, self.written = torch.fx.Graph(), written_owners(module.graph)
         self.twins: dict[Node, Node] = {}
         self.as_made: dict[Node, Node] = {}  # a cut's result, before it gets its traced strides
         self.witnesses: dict[str, Node] = {}  # by symbol, a node whose value shows it
@@ -161,9 +162,19 @@ class _Cutter:
     def add_cond(self, node: Any, tracked: list[bool]) -> Node:
         condition, _, _, operands = node.args
         fakes = list(torch.fx.node.map_arg(operands, self.rehearsal.snapshot))
-        if_true, if_false = (self.compile_piece(body, fakes) for body in bodies_of(node))
+        overwritten = self.overwritten(operands, node.users)
+        if_true, if_false = (self.compile_piece(b, fakes, overwritten) for b in bodies_of(node))
         given = torch.fx.node.map_arg((condition, operands), self.twins.__getitem__)
         return self.call(Branches(if_true, if_false, tracked), *given)
+
+    def overwritten(self, operands: Iterable[Any], results: Iterable[Node]) -> list[int] | None:
+        """A piece may save those where eager saves something else, so it must save copies."""
+
+        def is_written(node: Any) -> bool:
+            return is_tensor(node) and owner_of(node) in self.written
+
+        positions = [position for position, node in enumerate(operands) if is_written(node)]
+        return positions if positions or any(map(is_written, results)) else None
 
     def operands_of(self, nodes: list[Node]) -> list[Node]:
         """With those that give the others' symbols their values."""
@@ -189,7 +200,8 @@ class _Cutter:
         if any(version_of(x) > version and sharers[storage_of(x)] > 1 for x, version in tensors):
             raise NotDirect("aliasing", "a piece writes to an input that overlaps another")
         with torch.set_grad_enabled(had_grad):
-            piece = self.compile_piece(self.extract(nodes, operands, results), fakes)
+            module = self.extract(nodes, operands, results)
+            piece = self.compile_piece(module, fakes, self.overwritten(operands, results))
         twin = self.call(piece, *map(self.twins.__getitem__, operands))
         for position, node in enumerate(results):
             self.define(node, self.outer.call_method("__getitem__", (twin, position)))
@@ -206,11 +218,15 @@ class _Cutter:
         graph.output(tuple(map(copies.__getitem__, results)))
         return Module(self.module, graph)
 
-    def compile_piece(self, module: Module, fakes: list[Any]) -> Callable[..., Any]:
+    def compile_piece(
+        self, module: Module, fakes: list[Any], overwritten: list[int] | None
+    ) -> Callable[..., Any]:
         """Once an earlier piece has run, it is too late for the whole graph to run uncompiled."""
         if any(map(is_cut, module.graph.nodes)):
             return compile_direct(module, fakes, self.compilation)
         varies = any(is_unbacked(n) for fake in fakes for n in numbers_in(fake))
         names = [node.name for node in module.graph.find_nodes(op="placeholder")]
-        compiled, graph = self.compilation.for_piece(names, varies).direct(module, fakes)
+        compiled, graph = self.compilation.for_piece(names, varies, overwritten).direct(
+            module, fakes
+        )
         return _guarded(graph, len(fakes), or_uncompiled(compiled, module.forward), module.forward)

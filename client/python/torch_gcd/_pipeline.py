@@ -35,6 +35,7 @@ class Compilation:
     recordings: Recordings
     pending: list[Pending] | None  # unless it is None, a miss joins it and is not waited for
     tunes: bool = False
+    overwritten: list[int] | None = None  # of a piece; see CompiledGraph
 
     @staticmethod
     def begin(
@@ -46,17 +47,19 @@ class Compilation:
         pending: list[Pending] | None = None if waits else []
         return Compilation(device, options.op_rules, watcher, recordings, pending, options.tunes)
 
-    def for_piece(self, names: list[str], varies: bool) -> "Compilation":
+    def for_piece(
+        self, names: list[str], varies: bool, overwritten: list[int] | None
+    ) -> "Compilation":
         """If it `varies` with the data, a CUDA graph would seldom be used again."""
         shared = replace(self.recordings, names=names)
-        return replace(
-            self, recordings=open_recordings(self.device, names, False, 0) if varies else shared
-        )
+        recordings = open_recordings(self.device, names, False, 0) if varies else shared
+        return replace(self, recordings=recordings, overwritten=overwritten)
 
     def compile_graph(self, graph: Graph) -> CompiledGraph:
         text = write_text(graph, self.tunes)
         program = self.request(text.source, graph)
         compiled = link(graph, text, program.summary)
+        compiled.overwritten = self.overwritten
         compiled.load(program, self.recordings)
         return compiled
 

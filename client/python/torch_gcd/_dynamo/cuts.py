@@ -8,8 +8,8 @@ from torch_gcd._dynamo.hidden import is_hidden
 from torch_gcd._dynamo.nodes import example, name_of
 from torch_gcd._errors import NotDirect
 from torch_gcd._graph.trees import leaves
-from torch_gcd._private.dynamo import COND, SET_GRAD_ENABLED
-from torch_gcd._private.ops import HigherOrderOperator
+from torch_gcd._private.dynamo import COND, ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD_ENABLED
+from torch_gcd._private.ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 Node = torch.fx.Node
 
@@ -60,3 +60,33 @@ def split_at_cuts(graph: torch.fx.Graph) -> list[Node | list[Node]]:
         else:
             parts.append(node if _needs_no_kernel(node) else [node])
     return parts
+
+
+def _may_heed_autocast(cut: Node) -> bool:
+    """ATen's ops whose sizes depend on data do not."""
+    is_custom = isinstance(cut.target, OpOverload | OpOverloadPacket) and not str(
+        cut.target
+    ).startswith("aten.")
+    return cut.target is COND or "gcd_cut" in cut.meta or is_custom
+
+
+def close_autocast_at_cuts(module: torch.fx.GraphModule) -> None:
+    """Each piece enters and leaves the regions that it lies in."""
+    graph, depth = module.graph, 0
+    for node in graph.nodes:
+        depth += (node.target is ENTER_AUTOCAST) - (node.target is EXIT_AUTOCAST)
+        if depth and is_cut(node) and _may_heed_autocast(node):
+            raise NotDirect("data_dependent", f"the graph is cut at {node.name}, under autocast")
+    regions: list[Node] = []
+    for piece in (part for part in split_at_cuts(graph) if isinstance(part, list)):
+        with graph.inserting_before(piece[0]):
+            regions = [graph.node_copy(region) for region in regions]
+        for node in piece:
+            if node.target is ENTER_AUTOCAST:
+                regions.append(node)
+            elif node.target is EXIT_AUTOCAST:
+                node.args = (regions.pop(),)
+        with graph.inserting_before(piece[-1].next):
+            for region in reversed(regions):
+                graph.call_function(EXIT_AUTOCAST, (region,))
+    module.recompile()

@@ -8,8 +8,14 @@ import torch
 from torch_gcd._dynamo.limits import refuse_differentiating_backward
 from torch_gcd._private.dynamo import hidden_from_dynamo
 from torch_gcd._private.modes import is_graph_retained
+from torch_gcd._private.tensors import storage_of
 from torch_gcd._run.outputs import view_of
 from torch_gcd._run.scope import Scope
+
+
+def _apart_from(written: list[Any], saved: list[Any]) -> list[Any]:
+    storages = {storage_of(x) for x in written if torch.is_tensor(x)}
+    return [x.clone() if torch.is_tensor(x) and storage_of(x) in storages else x for x in saved]
 
 
 class GcdFunction(torch.autograd.Function):
@@ -28,6 +34,10 @@ class GcdFunction(torch.autograd.Function):
         if ctx.slots is not None:
             ctx.symbols = scope.symbols
             saved += (scope.foreign[slot] for slot in ctx.slots)
+        if compiled.overwritten is not None:
+            pairs = zip(compiled.inputs.tensors, tensors, strict=False)
+            written = [x for position, x in pairs if position in compiled.overwritten]
+            saved = _apart_from(written + made[: outputs.count], saved)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(made[position] for position in outputs.differentiable)

@@ -31,6 +31,8 @@ class CompiledGraph:
     outputs: Outputs
     late_slots: list[int] | None  # of the scope, for backward's steps; None if it can have none
     runner: Runner | None = None
+    # The arguments that a later piece may write to. Unless it is None, so may it to any output.
+    overwritten: list[int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"runner": None}
