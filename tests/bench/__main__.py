@@ -28,7 +28,7 @@ import torch_gcd._backend
 from attention import measure_attention
 from children import FORK, Child, call_together, in_child
 from exports import measure_exports
-from measure import SIDES, Measurement
+from measure import SIDES, Measurement, seconds_for
 from patterns import measure_patterns
 from service import graph_of, measure_daemon
 from support import programs, suite
@@ -41,7 +41,7 @@ SUITES = {
 }
 WORKLOADS = {name: build for members in SUITES.values() for name, build in members.items()}
 OTHER_PARTS = ["kernels", "attention", "export", "daemon"]
-BUILDING = FORK.Lock()
+BUILDING, IN_EAGER = FORK.Lock(), FORK.Semaphore(3)
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -69,6 +69,11 @@ def prepare(name, side, options, company=1):
     with BUILDING:  # a model takes several times its size until it is built
         workload = WORKLOADS[name](device, options.small)
         torch.cuda.empty_cache()
+    with IN_EAGER:
+        seconds_for(workload.stepper(workload.model))
+        workload.model.zero_grad()
+        if company > 1:
+            torch.cuda.empty_cache()
     return Measurement(workload, side, options.dynamic)
 
 

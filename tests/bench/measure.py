@@ -87,9 +87,7 @@ class Measurement:
         return {"stats": torch_gcd.stats()} if SIDES[self.side]["backend"] == "gcd" else {}
 
     def start(self):
-        """The first step, after the model has run once uncompiled."""
-        seconds_for(self.workload.stepper(self.workload.model))
-        self.workload.model.zero_grad()
+        """The first step. The model has already run once uncompiled."""
         started = time.perf_counter()
         self.compiled = self._compile(self.workload)
         self.step = self.workload.stepper(self.compiled)
