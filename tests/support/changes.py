@@ -613,6 +613,26 @@ def holding(attribute, methods=""):
 
 
 CORNERS = {
+    "a class attribute that an enum's property reads through an instance": Change(
+        returning(
+            "x * E.A.n",
+            "class C:\n    k = 2\n    def get(self): return self.k\nc = C()\n"
+            "class E(enum.Enum):\n    A = 1\n    n = property(lambda e: c.get())",
+        ),
+        "C.k = 3",
+    ),
+    "a flag": Change(
+        returning("x * (3 if e & E.B else 2)", "E = enum.Flag('E', 'A B')\ne = E.A"), "e = E.B"
+    ),
+    "a decorator of the grad mode": Change(
+        returning("g(x) + x", "@torch.enable_grad()\ndef g(x): return x * 2") + GRADIENT,
+        edit=("enable_grad", "no_grad"),
+    ),
+    "a decorator's argument": Change(
+        returning("g(x) + x", "@torch.inference_mode(False)\ndef g(x): return x * 2") + GRADIENT,
+        edit=("False", "True"),
+        is_saved=None,
+    ),
     "an enum member's attribute": Change(
         returning("x * E.A.n", "E = enum.Enum('E', 'A')\nE.A.n = 2"), "E.A.n = 3", is_saved=None
     ),

@@ -76,28 +76,30 @@ def is_stock(module: Any) -> bool:
 def named_by(functions: list[FunctionType]) -> Iterator[tuple[str, Any]]:
     """Whatever the user's functions may read, if they spell out its name: globals, attributes of
     those, variables of the environment, and the same for the functions among them."""
-    queue = list(functions)
+    owners: dict[FunctionType, list[Any]] = {function: [] for function in functions}
+    queue = list(owners)
     for function in (function for function in queue if is_users(function.__code__)):
         words = sorted(filter(str.isidentifier, words_in(function.__code__)))
         yield from ((word, os.environ[word]) for word in words if word in os.environ)
-        scopes, opened = [function.__globals__], set()
+        scopes, opened = [function.__globals__, *owners[function]], set()
         for word, value in ((w, scope[w]) for scope in scopes for w in words if w in scope):
             if not isinstance(value, ModuleType):
                 yield word, value
-            if type(value) is FunctionType:
-                queue += [] if value in queue else [value]
-            elif id(value) not in opened and (attributes := _users_attributes(value)):
+            if type(value) is not FunctionType and id(value) not in opened:
                 opened.add(id(value))
-                scopes.append(attributes)
+                scopes += _users_attributes(value)
+            elif type(value) is FunctionType and value not in owners:
+                owners[value] = scopes[1:]  # as a method, it may read its owner's attributes
+                queue.append(value)
 
 
-def _users_attributes(value: Any) -> Any:
-    is_module = isinstance(value, ModuleType)
-    if (is_module or isinstance(value, type)) and is_stock(
-        value.__name__ if is_module else value.__module__
-    ):
-        return None
-    return getattr(value, "__dict__", None)
+def _users_attributes(value: Any) -> list[Any]:
+    """Its own, and those that it has from its classes."""
+    if isinstance(value, ModuleType):
+        return [] if is_stock(value.__name__) else [vars(value)]
+    own = [] if isinstance(value, type) else [getattr(value, "__dict__", {})]
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    return own + [vars(kind) for kind in kinds if not is_stock(kind.__module__)]
 
 
 def title_of(code: CodeType) -> str:

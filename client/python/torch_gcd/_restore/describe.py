@@ -66,7 +66,7 @@ _INTERFACES = [
 ]
 # Python and Dynamo add these to a class when they first need them, or they cannot matter.
 _INCIDENTAL = {"__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__"}
-_INCIDENTAL |= {"__annotations__", "_abc_impl", "___needs_mutation_patch"}
+_INCIDENTAL |= {"__annotations__", "_abc_impl", "_value2member_map_", "___needs_mutation_patch"}
 _PROTOCOLS = ["__bool__", "__eq__", "__format__", "__hash__", "__index__", "__len__", "__lt__"]
 _PROTOCOLS += ["__class_getitem__", "__repr__", "__str__", "__subclasshook__"]
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
@@ -178,6 +178,8 @@ class Describer:
             return self.of_class(value) if depth is None else name_of(value)
         if issubclass(kind, C_CALLABLES):
             return self._c_callable(value)
+        if kind is types.MethodType and hasattr(type(value.__self__), "__enter__"):
+            return self._method_of_context(value, depth)
         if kind in _MADE_OF:
             return kind.__name__, [self._describe(getattr(value, n), depth) for n in _MADE_OF[kind]]
         if kind is types.CodeType:
@@ -194,6 +196,12 @@ class Describer:
         if issubclass(kind, (*_SEQUENCES, *_MAPPINGS, set, frozenset)):
             return self._container(value, depth)
         return name_of(kind) if depth is not None else self._whole_object(value)
+
+    def _method_of_context(self, method: types.MethodType, depth: int | None) -> Any:
+        """A decorator such as torch.no_grad() leaves one behind, whose owner Dynamo reads."""
+        owner = method.__self__
+        settings = [x for x in getattr(owner, "__dict__", {}).items() if type(x[1]) in ATOMS]
+        return self._describe(method.__func__, depth), name_of(type(owner)), repr(settings)
 
     def _c_callable(self, value: Any) -> Any:
         owner = getattr(value, "__objclass__", None) or getattr(value, "__self__", None)
