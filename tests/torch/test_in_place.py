@@ -77,6 +77,10 @@ def by_a_swap(cache, new, at):
     cache[:, :, 0], cache[:, :, 1] = cache[:, :, 1].clone(), cache[:, :, 0].clone()
 
 
+def by_index_fill(cache, new, at):
+    cache.index_fill_(2, at, 7)
+
+
 def into_another_input(cache, new, at):
     new.copy_(cache[:, :, 4:6] + 1)
     cache[:, :, at] = 7
@@ -99,7 +103,7 @@ def by_indices_from_a_reduction(cache, new, at):
 WRITES = [by_indices_from_a_reduction, by_indices_in_another_order,
     by_index_copy, by_index_put, by_scatter, by_adding, by_adding_what_is_there, by_a_slice,
     by_two_slices, by_layers, by_pages, by_a_transpose, after_a_read, between_reads, by_a_shift,
-    by_a_swap, into_another_input, by_indices_that_it_holds,
+    by_a_swap, by_index_fill, into_another_input, by_indices_that_it_holds,
 ]  # fmt: skip
 
 

@@ -188,9 +188,11 @@ static Node *index_write(CallSite *s) {
     return put(s, s->rule->op, x, selection, values);
 }
 
-/* By way of a mask, so that an index which repeats counts once in the value's gradient. */
+/* A value with a gradient goes by way of a mask, so that an index which repeats counts once. */
 static Node *index_fill(CallSite *s) {
     Node *x = arg_tensor(s, 0);
+    if (!s->lineage || !arg_is_tensor(s, 3))
+        return put(s, OP_COPY, x, select_slices(s, x, true), arg_as(s, 3, x->dtype));
     int dim = arg_dim(s, 1, x->sizes.rank, 0);
     Dims sizes = dims_filled(x->sizes.rank, ir_int(s->ir, 1));
     sizes.at[dim] = x->sizes.at[dim];
