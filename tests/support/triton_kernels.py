@@ -26,7 +26,7 @@ def interpret(patch=setattr):
 
     patch(interpreter, "_implicit_cvt", as_on_a_gpu)
     patch(interpreter, "_patch_lang_tensor", allow_loops)
-    patch(torch.utils._triton, "has_triton", lambda: True)
+    patch(torch.utils._triton, "has_triton", lambda **_: True)
     patch(torch.utils._triton, "has_triton_tensor_descriptor_host_tma", lambda: True)
     patch(triton.JITFunction, "run", lambda self, *args, **kw: twin(self.fn).run(*args, **kw))
     patch(triton.JITFunction, "__call__", lambda self, *args, **kw: twin(self.fn)(*args, **kw))

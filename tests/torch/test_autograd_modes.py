@@ -14,11 +14,20 @@ def compiled(function, route):
     return torch.compile(function, backend="gcd", options={"route": route})
 
 
+def is_traced(x):
+    graphs = []
+    torch.compile(lambda x: -x, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    return bool(graphs)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_a_tangent_is_kept_by_running_uncompiled(route, monkeypatch):
     function, x = compiled(lambda x: x * x, route), tensor([2.0, 5.0])
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.ones_like(x))
+        if not is_traced(dual):  # later releases of Dynamo keep it from any backend
+            assert forward_ad.unpack_dual(function(dual)).tangent.tolist() == [4, 10]
+            return
         with pytest.raises(GcdError, match="tangent"):
             function(dual)
         monkeypatch.delenv("GCD_STRICT")

@@ -130,6 +130,7 @@ def test_a_scaled_product_that_pytorch_refuses_raises_its_error():
     args = rand(32, 32, dtype=E5M2), rand(32, 1)
     with pytest.raises((RuntimeError, ValueError)) as eager:
         function(*args)
+        pytest.skip("this release of PyTorch takes the product")
     with pytest.raises(eager.type, match=re.escape(str(eager.value)[:40])):
         whole(function)(*args)
 

@@ -123,8 +123,10 @@ def test_hardshrink_at_its_bound(dtype):
         gradients = [
             torch.autograd.grad(y, x, torch.ones_like(y), retain_graph=True) for y in results
         ]
-        return [(y[:-1], y[-1].isnan()) for y in results], gradients
+        return [(y[:-1], y[-1].isnan()) for y in results], [g[:compared] for (g,) in gradients]
 
+    nan = tensor([torch.nan]).requires_grad_()  # later releases give it no gradient
+    compared = None if torch.autograd.grad(F.hardshrink(nan), nan)[0] else -1
     same_as_eager(script, lambda x: (F.hardshrink(x, 0.3), F.hardshrink(x, -1)))
 
 

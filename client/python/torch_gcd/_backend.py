@@ -14,7 +14,7 @@ from torch_gcd._dynamo.aliases import refuse_overlapping_owners
 from torch_gcd._dynamo.corrections import correct
 from torch_gcd._dynamo.flex import spell_out_flex
 from torch_gcd._dynamo.inference import WithRegions, restate_regions
-from torch_gcd._dynamo.limits import inner_outputs, refuse_escaping_tangents
+from torch_gcd._dynamo.limits import inner_outputs, refuse_escaping_tangents, refuse_new_storage
 from torch_gcd._dynamo.nodes import device_of
 from torch_gcd._dynamo.passes import apply_passes
 from torch_gcd._dynamo.rule_keys import warn_of_unknown_keys
@@ -82,6 +82,7 @@ def _compile(
     module: Module, inputs: Sequence[Any], device: torch.device, options: Options, watcher: Watcher
 ) -> Callable[..., Any]:
     refuse_escaping_tangents(module.graph)
+    refuse_new_storage(module.graph)
     refuse_overlapping_owners(module.graph)
     guard_math_flags(module.graph)
     names = list(map(name_of_input, module.graph.find_nodes(op="placeholder")))

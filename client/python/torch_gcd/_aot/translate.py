@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_gcd import _stats
+from torch_gcd._dynamo.limits import NEW_STORAGE
 from torch_gcd._errors import GcdError
 from torch_gcd._graph.collectives import arrange_collectives
 from torch_gcd._graph.graph import Call, Graph, Value
@@ -42,9 +43,12 @@ def _add_call(graph: Graph, node: torch.fx.Node, args: Any, kwargs: Any, rules: 
         raise GcdError(f"nothing is known of the result of {node.name}")
     op = node.target
     if name_of_op(op) in ("set_", "resize_storage_bytes_"):
-        raise GcdError("the graph gives an input another storage, as `x.data = y` does")
+        raise GcdError(NEW_STORAGE)
     if op is torch.ops.prims.convert_element_type.default:
         op, args, kwargs = aten._to_copy.default, args[:1], {"dtype": args[1]}
+    if name_of_op(op) == "triton_kernel_wrapper_functional":
+        # Later releases would read each view from its base, whose memory it may no longer share.
+        kwargs = {name: given for name, given in kwargs.items() if name != "tensor_bases"}
     results = graph.add_call(op, args, kwargs, node.meta.get("val"), node)
     call = graph.calls[-1]
     if isinstance(node.target, OpOverload) and has_rule(node.target):

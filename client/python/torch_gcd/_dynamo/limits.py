@@ -18,6 +18,8 @@ INNER_GRADIENT = (
     "from inside the compiled graph: call torch._dynamo.graph_break() where it is made"
 )
 
+NEW_STORAGE = "the graph gives an input another storage, as `x.data = y` does"
+
 
 def has_tangent(values: Iterable[Any]) -> bool:
     """Of forward-mode AD."""
@@ -26,6 +28,12 @@ def has_tangent(values: Iterable[Any]) -> bool:
         for x in values
         if isinstance(x, torch.Tensor)
     )
+
+
+def refuse_new_storage(graph: torch.fx.Graph) -> None:
+    """Later releases of PyTorch trace `x.data = y` as this op, and earlier ones as set_."""
+    if any(name_of(node) == "shallow_copy_data_" for node in graph.nodes):
+        raise GcdError(NEW_STORAGE)
 
 
 def refuse_escaping_tangents(graph: torch.fx.Graph) -> None:

@@ -101,6 +101,8 @@ class Dispatcher(Tracer):
             return NotImplemented  # so the subclass takes the op apart, into ops that come here
         if func is aten.detach.default and self.follows_autograd:
             return self.alias(args[0], func(*args))
+        if func is aten._assert_scalar.default and args[0] is True:
+            return None
         way = self.rules.lookup(func, self.node).way
         if way is Way.EXPAND and func is aten.scaled_dot_product_attention.default:
             named = by_name(func, args, kwargs)

@@ -55,6 +55,7 @@ def record_launch(
     grid: list[Any],
     tma_descriptor_metadata: dict[str, Any],
     kwargs: dict[str, Any],
+    launch_kwargs: Any = None,  # those given by name, in later releases; a Launch names all
 ) -> None:
     if not tracer.is_recording:
         return

@@ -16,7 +16,7 @@ from torch_gcd._graph.collectives import arrange_collectives
 from torch_gcd._graph.graph import Graph, Tracking
 from torch_gcd._graph.rules import Rules
 from torch_gcd._graph.trees import leaves
-from torch_gcd._private.dynamo import VMAP_CALLS, RestartAnalysis
+from torch_gcd._private.dynamo import NESTED_REGION, VMAP_CALLS, RestartAnalysis
 from torch_gcd._private.fakes import fake_inputs
 from torch_gcd._private.modes import (
     is_any_autocast_enabled,
@@ -57,7 +57,7 @@ def record(
         with outside_saved_tensor_hooks():
             clamps_are_strict()
         graph.edges.held = list(attributes(module).values())
-        graph.tracking = [Tracking.of(example(output)) for output in outputs_of(module.graph)]
+        graph.tracking = list(map(_tracking_of, outputs_of(module.graph)))
         try:
             _fill(graph, module, [*inputs, *graph.edges.held], rules, refused)
         except (GcdError, NotDirect, RestartAnalysis):
@@ -67,6 +67,13 @@ def record(
     if final_grad_mode != torch.is_grad_enabled():
         graph.edges.final_grad_mode = final_grad_mode
     return graph
+
+
+def _tracking_of(output: Any) -> Tracking:
+    """Later releases give a repeated region's results their flags, but no history."""
+    tracking, sources = Tracking.of(example(output)), getattr(output, "all_input_nodes", ())
+    is_from_region = any(source.target is NESTED_REGION for source in sources)
+    return Tracking.HISTORY if is_from_region and tracking is Tracking.FLAG else tracking
 
 
 def _fill(
