@@ -41,7 +41,7 @@ struct Stream {
             const bool is_stage = threadIdx.x < Shape::STAGES;
             (is_stage ? shared.full[threadIdx.x] : shared.residents_full).start(33);
             (is_stage ? shared.empty[threadIdx.x] : shared.residents_empty)
-                .start(4 * Shape::GROUPS);
+                .start(128 * Shape::GROUPS);
         }
         barrier();
     }
@@ -60,8 +60,10 @@ struct Stream {
     }
 
     DEVICE Stage &stage(int which) { return shared.stages[which]; }
-    DEVICE void release(int which) { arrive_as_warp(shared.empty[which]); }
-    DEVICE void release_residents() { arrive_as_warp(shared.residents_empty); }
+
+    // Every thread arrives: racecheck does not let one vouch for its warp's reads.
+    DEVICE void release(int which) { shared.empty[which].arrive(); }
+    DEVICE void release_residents() { shared.residents_empty.arrive(); }
 
     DEVICE Residents &wait_for_residents() {
         shared.residents_full.wait(item_round);
