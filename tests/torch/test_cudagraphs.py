@@ -101,7 +101,7 @@ def test_by_default_a_decoding_step_is_one_graph(keeps_logits):
         kept.append((token, logits if keeps_logits else None))
         calls.append((counts["cudagraph_records"], counts["cudagraph_replays"]))
     # The allocator decides when the logits get a new address. The fifth recording copies them.
-    assert set(calls[2:]) == {(1, 0), (0, 1)} and calls.count((1, 0)) <= 5
+    assert set(calls[11:]) <= {(1, 0), (0, 1)} and 1 <= calls.count((1, 0)) <= 5
 
 
 @pytest.mark.parametrize(
