@@ -49,7 +49,6 @@ TRANSFORMERS = [
     "gpt2",
 ]
 TRANSFORMERS += ["gpt_neox", "gptj", "llama", "mistral", "opt", "phi", "qwen3", "roberta", "t5"]
-HAS_AN_AUTOGRAD_FUNCTION = {"bloom"}
 TINY_VIT = dict(img_size=32, patch_size=8, embed_dim=32, depth=2, num_heads=2)
 TIMM = {
     "convnext_atto": dict(depths=(1, 1, 1, 1), dims=(8, 16, 16, 32)),
@@ -150,7 +149,7 @@ def test_model(name, mode, shapes, graphs):
     assert latest["misses"] == 0 < latest["hits"]
     calls = sum(source.count("aten.") for source, _ in graphs)
     assert counts["opaque_steps"] < 0.02 * calls
-    assert bool(counts["via_aot"]) == (mode == "train" and name in HAS_AN_AUTOGRAD_FUNCTION)
+    assert not counts["via_aot"]
 
 
 @pytest.mark.full
