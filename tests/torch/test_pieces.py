@@ -201,3 +201,19 @@ def test_cuts_inside_autocast():
     counts, (x, w) = Counting(), (y.detach().float().requires_grad_() for y in inputs(20)[0])
     compare_gradients(whole(routed), routed, x, w, narrowest=torch.bfloat16)
     assert counts["direct"] == 1 and not torch.is_autocast_enabled(DEVICE.type)
+
+
+def test_a_write_to_the_result_of_a_branch_that_has_cuts():
+    def inner(y):
+        return torch.cond(y.sum() > 0, lambda z: z.tanh(), lambda z: z.exp(), (y,))
+
+    def function(x, w):
+        return torch.cond(x.sum() > 0, inner, inner, (x @ w,)).add_(1)
+
+    def unrolled(x, w):
+        hidden = x @ w
+        return (hidden.tanh() if hidden.sum() > 0 else hidden.exp()) + 1
+
+    compiled = torch.compile(function, backend="gcd", fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        compare_gradients(compiled, unrolled, *inputs(9)[0])

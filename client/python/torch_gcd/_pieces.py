@@ -223,6 +223,8 @@ class _Cutter:
     ) -> Callable[..., Any]:
         """Once an earlier piece has run, it is too late for the whole graph to run uncompiled."""
         if any(map(is_cut, module.graph.nodes)):
+            if overwritten is not None and torch.is_grad_enabled():
+                raise NotDirect("aliasing", "a branch with cuts may save a tensor that is written")
             return compile_direct(module, fakes, self.compilation)
         varies = any(is_unbacked(n) for fake in fakes for n in numbers_in(fake))
         names = [node.name for node in module.graph.find_nodes(op="placeholder")]
