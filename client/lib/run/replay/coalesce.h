@@ -1,5 +1,5 @@
-/* A replayed forward spends most of the host's time allocating what it saves. So saved tensors that
- * are made one after another share an allocation. Backward frees them at about the same time. */
+/* A replayed forward may save hundreds of tensors. Those that are made one after another share an
+ * allocation, since backward frees them at about the same time. */
 #pragma once
 
 #include "client/lib/run/replay/segments.h"

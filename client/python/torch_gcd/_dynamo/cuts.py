@@ -9,7 +9,7 @@ from torch_gcd._dynamo.nodes import example, name_of
 from torch_gcd._errors import NotDirect
 from torch_gcd._graph.trees import leaves
 from torch_gcd._private.dynamo import COND, ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD_ENABLED
-from torch_gcd._private.ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch_gcd._private.ops import HigherOrderOperator, is_custom_op
 
 Node = torch.fx.Node
 
@@ -64,10 +64,7 @@ def split_at_cuts(graph: torch.fx.Graph) -> list[Node | list[Node]]:
 
 def _may_heed_autocast(cut: Node) -> bool:
     """ATen's ops whose sizes depend on data do not."""
-    is_custom = isinstance(cut.target, OpOverload | OpOverloadPacket) and not str(
-        cut.target
-    ).startswith("aten.")
-    return cut.target is COND or "gcd_cut" in cut.meta or is_custom
+    return cut.target is COND or "gcd_cut" in cut.meta or is_custom_op(cut.target)
 
 
 def close_autocast_at_cuts(module: torch.fx.GraphModule) -> None:
