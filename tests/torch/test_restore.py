@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from support import programs
-from support.changes import NET, returning
+from support.changes.programs import NET, returning
 from support.checks import Counting, rand, sweep
 from support.fresh import write_program
 from torch_gcd import GcdWarning, _frames
