@@ -8,6 +8,7 @@ from support.checks import DEVICE, rand, sweep
 from torch._guards import TracingContext
 from torch_gcd import _daemon
 from torch_gcd._record.memo import Memo
+from torch_gcd._record.results import Results
 
 
 class Recorded(BaseException):
@@ -33,6 +34,7 @@ def assert_same_text(monkeypatch, function, *args, repeats, dynamic):
     monkeypatch.setattr(Memo, "repeat", lambda *a: found.append(repeat(*a)) or found[-1])
     remembered = text()
     monkeypatch.setattr(Memo, "visit", lambda *_: None)
+    monkeypatch.setattr(Results, "of", lambda _, op, args, kwargs, __: op(*args, **kwargs))
     assert remembered == text()
     assert any(found) == repeats
 
@@ -88,6 +90,21 @@ def weight():
 def test_nodes_that_look_alike(monkeypatch, function, makers, repeats, dynamic):
     args = [make() for make in makers]
     assert_same_text(monkeypatch, function, *args, repeats=repeats, dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (lambda x, y: numbers_that_compare_equal(x) + numbers_that_compare_equal(y), torch.int32),
+        (lambda x, y: sharing(x, y) + sharing(y, x), torch.float32),
+        (views_and_writes, torch.float32),
+        (lambda x, y: [t[1:].slice_scatter(t[:1], 0, 0, 1) for t in (x, y, x.t())], torch.float32),
+    ],
+)
+def test_ops_that_look_alike_in_a_hidden_call(monkeypatch, function, dtype):
+    hidden = torch.compiler.allow_in_graph(lambda x, y: function(x, y))
+    x, y = rand(4, 4, dtype=dtype), rand(4, 4, dtype=dtype)
+    assert_same_text(monkeypatch, lambda: hidden(x, y), repeats=False, dynamic=False)
 
 
 def test_sizes_that_only_happen_to_be_equal(monkeypatch):

@@ -47,11 +47,10 @@ def _new_storage(size: int | torch.SymInt) -> torch.UntypedStorage:
 def fake_like(fake: Any, sizes: Any, strides: Any, offset: Any, sharer: Any) -> torch.Tensor:
     """In the storage of `sharer`, or if that is None in one of its own."""
     shapes = fake.fake_mode.shape_env
-    with shapes.suppress_guards() if shapes else nullcontext():  # `fake` shows that it fits
-        if sharer is None:
-            storage = _new_storage(fake.untyped_storage().nbytes())
-        else:
-            storage = sharer.untyped_storage()
+    nbytes = (fake if sharer is None else sharer).untyped_storage().nbytes()
+    is_symbolic = any(type(n) is not int for n in (*sizes, *strides, offset, nbytes))
+    with shapes.suppress_guards() if is_symbolic else nullcontext():  # `fake` shows that it fits
+        storage = _new_storage(nbytes) if sharer is None else sharer.untyped_storage()
         return _new_fake(fake.fake_mode, fake, storage, offset, sizes, strides)
 
 

@@ -1,7 +1,6 @@
 """Adds each ATen op that reaches the dispatcher to the graph, or else its definition."""
 
 from collections.abc import Container, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -34,6 +33,7 @@ from torch_gcd._record.conventions import has_other_gradient, restate_clamp
 from torch_gcd._record.formulas import Formulas
 from torch_gcd._record.kernels import record_launch
 from torch_gcd._record.policies import Policy
+from torch_gcd._record.results import Results
 from torch_gcd._record.tracer import Tracer
 from torch_gcd._record.upsampling import is_upsampling, upsample
 
@@ -82,7 +82,7 @@ class Dispatcher(Tracer):
         self.on_gpu = graph.device.type == "cuda"
         self.is_symbolic = any(value.symbols for value in graph.inputs)
         self.policy: Policy | None = None  # of the region
-        self.formulas = Formulas(self)
+        self.formulas, self.results = Formulas(self), Results(graph)
 
     def finish(self, outputs: Any) -> None:
         self.graph.finish(map_leaves(self.value, outputs))
@@ -141,7 +141,12 @@ class Dispatcher(Tracer):
                 self.numbers[id(result)] = result, args[0].item()
             return result
         op, operands, named = self.restate(func, args, kwargs)
-        with with_symbolic_sizes() if self.is_symbolic else nullcontext():
+        if self.is_symbolic:
+            with with_symbolic_sizes():
+                result = func(*args, **kwargs)
+        elif way is Way.COMPILE:
+            result = self.results.of(func, args, kwargs, (operands, *named.items()))
+        else:
             result = func(*args, **kwargs)
         if _only_asks(self.graph, func, result) or (op is func and _is_idle(op, args, result)):
             return result
