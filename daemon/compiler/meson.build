@@ -57,6 +57,7 @@ compiler_sources = files(
   'lower/op_table.c',
   'lower/opaque.c',
   'lower/outputs.c',
+  'lower/permutation.c',
   'lower/promote.c',
   'lower/rules/activation.c',
   'lower/rules/arithmetic.c',

@@ -110,8 +110,15 @@ def spoiled(order):
 PERMUTATIONS = {
     "sorted": lambda x, keys: x[keys.argsort(stable=True)],
     "inverted": lambda x, keys: x.index_select(0, inverted(keys.argsort(stable=True))),
+    "each_thrice": lambda x, keys: x[:8][keys.argsort(stable=True) // 3],
+    "numbers_twice": lambda x, keys: x[:12, 0][
+        keys.argsort(stable=True).div(2, rounding_mode="trunc")
+    ],
 }
 OTHERS = {
+    "uneven": lambda x, keys: x[:5][keys.argsort(stable=True) // 5],
+    "negated": lambda x, keys: x[:12][keys.argsort(stable=True) // -2],
+    "by_a_tensor": lambda x, keys: x[:12][keys.argsort(stable=True) // (keys + 2)],
     "halved": lambda x, keys: x[keys.argsort(stable=True) // 2],
     "overwritten": lambda x, keys: x[spoiled(keys.argsort(stable=True))],
     "the_top": lambda x, keys: x[(keys + torch.arange(24, device=DEVICE) / 99).topk(9).indices],

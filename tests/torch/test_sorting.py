@@ -102,6 +102,24 @@ def test_rows_whose_length_may_change_are_left_to_pytorch():
     check(lambda x: x.sort(), rand(3, 20), dynamic=True, opaque=1)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        lambda x: x.topk(7).indices.t().flatten(),
+        lambda x: x.int().long(),
+        lambda x: x.float().long(),
+        lambda x: x & 0x7FFFFFFF,
+        lambda x: x & 0xFFFFFFFF,
+        lambda x: x & -2,
+        lambda x: (x >> 8).double(),
+    ],
+)
+@pytest.mark.parametrize("descending", [False, True])
+def test_wide_integers_that_may_fit_in_32_bits(keys, descending):
+    x = torch.randint(-(2**40), 2**40, (3, 50), device=DEVICE)
+    check_exactly(lambda x: keys(x).sort(stable=True, descending=descending), x)
+
+
 def test_a_router_and_its_gradients():
     def route(x, w):
         weights, experts = (x @ w).softmax(-1).topk(2)

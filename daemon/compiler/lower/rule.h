@@ -162,8 +162,6 @@ bool formula_is_library_attention(const Node *node);
 /* Whether it is a softmax along `dim` of its operand 1; and if so, whether it is a safe one. */
 bool formula_is_softmax(const Node *node, int dim);
 bool formula_is_safe_softmax(const Node *node);
-/* Marks a vector that has each of its own positions once. */
-Node *formula_permutation(const CallSite *s, Node *positions);
 /* Whether it marks the sum of a matrix's cross entropies. Its operands are these, of which the last
  * three are columns: the class, whether the row counts, and its weight. */
 bool formula_is_cross_entropy(const Node *node);

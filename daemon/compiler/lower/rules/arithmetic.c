@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "daemon/compiler/lower/permutation.h"
 #include "daemon/compiler/lower/rule.h"
 
 static Node *float_function(CallSite *s) {
@@ -117,8 +118,9 @@ static Node *divide(CallSite *s) {
     const char *mode = s->rule->variant == FLOORED ? "floor" : arg_word(s, 2, NULL);
     DType dtype = mode ? site_promote(s, 0, 1) : site_float(s, site_promote(s, 0, 1));
     Node *a = arg_operand(s, 0, dtype), *b = arg_operand(s, 1, dtype);
+    bool is_natural = permutation_is(a) && b->op == OP_CONSTANT && b->with.constant.integer > 0;
     if (mode && !strcmp(mode, "floor"))
-        return cast(s, floored_quotient(s, a, b), dtype);
+        return is_natural ? op2(s, OP_DIV, a, b) : cast(s, floored_quotient(s, a, b), dtype);
     if (mode && strcmp(mode, "trunc") != 0)
         INVALID(s, "the rounding mode must be \"floor\", \"trunc\" or none");
     if (!dtype_is_float(dtype))

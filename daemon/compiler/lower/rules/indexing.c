@@ -1,6 +1,7 @@
 /* Ops that read or write the elements that tensors of indices name. Every index is checked. */
 #include <string.h>
 
+#include "daemon/compiler/lower/permutation.h"
 #include "daemon/compiler/lower/rule.h"
 
 /* One index for each of a tensor's dimensions, which all broadcast to `sizes`. */
@@ -109,40 +110,6 @@ static Node *put(CallSite *s, Op combiner, Node *x, Selection selection, Node *v
     return cast(s, ir_scatter(s->ir, combiner, cast(s, x, work), values, selection.indices), dtype);
 }
 
-static Node *no_gradient(Pullback *d, int operand) {
-    (void)d, (void)operand;
-    return NULL;
-}
-
-Node *formula_permutation(const CallSite *s, Node *positions) {
-    return ir_derived(s->ir, (Attributes){.derivative = no_gradient}, 1, &positions);
-}
-
-/* Whether the index permutes x's first dimension. */
-static bool permutes(const Node *index, const Node *x) {
-    while (index && index->op == OP_DETACH)
-        index = index->operands[0];
-    bool is = index && index->dtype == I64 &&
-              (index->with.derivative == no_gradient || index->op == OP_IOTA);
-    return is && index->sizes.rank == 1 && x->sizes.rank && index->sizes.at[0] == x->sizes.at[0];
-}
-
-/* Operands: the result, x, and the gradient's indices. */
-static Node *unpermuted(Pullback *d, int operand) {
-    return operand == 1 ? ir_gather(d->ir, d->g, d->g->sizes, d->node->operands + 2) : NULL;
-}
-
-/* A permutation's gradient is its inverse, and needs no atomic additions. */
-static Node *permuted(CallSite *s, Node *x, Node *index) {
-    Node *places = ir_iota(s->ir, index->sizes, 0), *operands[2 + MAX_DIMS] = {NULL, x};
-    Node *inverse = ir_scatter(s->ir, OP_COPY, like(s, places, 0), places, &index);
-    Selection back = select_by(s, x, (Node *[MAX_DIMS]){inverse}, false);
-    operands[0] = take(s, x, select_by(s, x, (Node *[MAX_DIMS]){index}, false));
-    for (int d = 0; d < x->sizes.rank; d++)
-        operands[2 + d] = ir_expand(s->ir, back.indices[d], x->sizes);
-    return ir_derived(s->ir, (Attributes){.derivative = unpermuted}, 2 + x->sizes.rank, operands);
-}
-
 static Node *embedding(CallSite *s) {
     Node *table = arg_tensor(s, 0);
     if (table->sizes.rank != 2)
@@ -159,18 +126,15 @@ static Node *embedding(CallSite *s) {
 }
 
 static Node *index_select(CallSite *s) {
-    Node *x = arg_tensor(s, 0);
-    if (permutes(arg_tensor(s, 2), x) && !arg_dim(s, 1, x->sizes.rank, 0))
-        return permuted(s, x, arg_tensor(s, 2));
-    return take(s, x, select_slices(s, x, false));
+    Node *x = arg_tensor(s, 0), *slices = take(s, x, select_slices(s, x, false));
+    bool are_rows = !arg_dim(s, 1, x->sizes.rank, 0);
+    return are_rows ? permutation_derive(s->ir, slices, x, arg_tensor(s, 2)) : slices;
 }
 
 static Node *advanced_index(CallSite *s) {
-    Node *x = arg_tensor(s, 0);
+    Node *x = arg_tensor(s, 0), *taken = take(s, x, select_advanced(s, x));
     Nodes given = arg_tensors(s, 1, true);
-    if (given.count == 1 && permutes(given.at[0], x))
-        return permuted(s, x, given.at[0]);
-    return take(s, x, select_advanced(s, x));
+    return given.count == 1 ? permutation_derive(s->ir, taken, x, given.at[0]) : taken;
 }
 
 static Node *gather(CallSite *s) {
@@ -223,9 +187,10 @@ static Node *index_put(CallSite *s) {
     if (given.count == 1 && given.at[0] && given.at[0]->dtype == BOOL)
         return put_by_mask(s, x, given.at[0], values, adds);
     Node *result = put(s, adds ? OP_ADD : OP_COPY, x, select_advanced(s, x), values);
-    bool inverts = !adds && x->sizes.rank == 1 && given.count == 1 && permutes(given.at[0], x) &&
-                   permutes(values, x);
-    return inverts ? formula_permutation(s, result) : result;
+    bool inverts = !adds && given.count == 1 && permutation_is(given.at[0]) &&
+                   permutation_is(values) && dims_equal(&given.at[0]->sizes, &x->sizes) &&
+                   dims_equal(&values->sizes, &x->sizes);
+    return inverts ? permutation_mark(s->ir, result) : result;
 }
 
 /* The part of argument 3 that a selection of elements covers. */

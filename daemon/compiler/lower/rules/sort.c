@@ -3,6 +3,8 @@
  * A *key* has 32 bits of an element's order above the element's position, so no two in a row are
  * equal. Rows that are too long for one kernel are sorted in runs, which a bitonic network merges.
  */
+#include "daemon/compiler/ir/known.h"
+#include "daemon/compiler/lower/permutation.h"
 #include "daemon/compiler/lower/rule.h"
 
 enum {
@@ -62,7 +64,7 @@ static Node *least_by(CallSite *s, Node *ranks, int64_t count) {
         keys = sorted(s, in_rows_of(s, padded(s, keys, runs * LONGEST_SORT), LONGEST_SORT));
         keys = in_rows_of(s, first_of(s, keys, count), runs * count);
     }
-    return opk(s, OP_AND, first_of(s, sorted(s, keys), count), UINT32_MAX);
+    return opk(s, OP_AND, first_of(s, sorted(s, keys), count), INT32_MAX);
 }
 
 static Node *taken(CallSite *s, Node *rows, Node *positions) {
@@ -70,13 +72,28 @@ static Node *taken(CallSite *s, Node *rows, Node *positions) {
                      (Node *[]){ir_iota(s->ir, positions->sizes, 0), positions});
 }
 
-/* Elements of 64 bits are sorted by their lower halves first, and then by their upper. */
+/* Integers of 64 bits do if they were widened or masked, as the positions that these ops give are.
+ */
+static bool fits_32_bits(Ir *ir, const Node *x) {
+    if (dtype_info(x->dtype)->bytes < 8)
+        return true;
+    if (x->op == OP_AND) {
+        Dims anywhere = known_any_index(x);
+        const Expr *mask = known_at(ir, x->operands[1], &anywhere).integer;
+        return mask && mask->min >= 0 && mask->max <= INT32_MAX;
+    }
+    bool keeps_values = x->op == OP_VIEW || x->op == OP_RESHAPE || x->op == OP_DETACH ||
+                        (x->op == OP_CAST && !dtype_is_float(x->operands[0]->dtype));
+    return x->dtype == I64 && keeps_values && fits_32_bits(ir, x->operands[0]);
+}
+
+/* Other elements of 64 bits are sorted by their lower halves first, and then by their upper. */
 static Node *order_of_rows(CallSite *s, Node *rows, int64_t count, bool descending) {
     Node *ranks =
         dtype_is_float(rows->dtype) ? op1(s, OP_ORDINAL, widen(s, rows)) : cast(s, rows, I64);
     ranks = descending ? opk(s, OP_XOR, ranks, -1) : ranks;
     Node *lower = opk(s, OP_SHIFT_LEFT, ranks, 32);
-    if (dtype_info(rows->dtype)->bytes < 8)
+    if (fits_32_bits(s->ir, rows))
         return least_by(s, lower, count);
     Node *order = least_by(s, opk(s, OP_XOR, lower, -0x1p63), length_of(rows));
     return taken(s, order, least_by(s, opk(s, OP_AND, taken(s, ranks, order), -0x1p32), count));
@@ -101,7 +118,7 @@ static Node *choose(CallSite *s, int dim_position, const Expr *count, bool desce
     Node *rows = in_rows_of(s, x, length->min);
     Node *order = order_of_rows(s, rows, count->min, descending);
     Node *positions = ir_transpose(s->ir, ir_reshape(s->ir, order, sizes), dim, last);
-    site_yield(s, !last && count == length ? formula_permutation(s, positions) : positions);
+    site_yield(s, !last && count == length ? permutation_mark(s->ir, positions) : positions);
     return ir_transpose(s->ir, ir_reshape(s->ir, taken(s, rows, order), sizes), dim, last);
 }
 
