@@ -154,4 +154,33 @@ MACHINERY = {
         "n = torch.tensor(3)",
         is_saved=None,
     ),
+    "a class defined again": Change(
+        returning("x + isinstance(a, A)", "make = lambda: type('A', (), {})\nA = make(); a = A()"),
+        "A = make()",
+    ),
+    "a base swapped for its twin": Change(
+        returning(
+            "x + isinstance(b, A)",
+            "make = lambda: type('A', (), {})\nA = make(); b = type('B', (A,), {})()",
+        ),
+        "b = type('B', (make(),), {})()",
+    ),
+    "an enum defined again": Change(
+        returning("x + (e is E.A)", "import enum\nE = enum.Enum('E', 'A B'); e = E.A"),
+        "E = enum.Enum('E', 'A B')",
+    ),
+    "a folded substitute": Change(
+        returning(
+            "x * g(2)",
+            "N = 2\ndef g(n): return n * N\nfrom torch.compiler import substitute_in_graph\n"
+            "substitute_in_graph(g, can_constant_fold_through=True)(lambda n: n * N)",
+        ),
+        "N = 3",
+        is_saved=False,
+    ),
+    "a named tuple that is returned": Change(
+        "import collections\nT = collections.namedtuple('T', 'a b')\n"
+        "f = lambda x: T(x + 1, x * 2)\nmain = lambda compile: compile(f)(x).a",
+        "T = collections.namedtuple('T', 'b a')",
+    ),
 }

@@ -97,7 +97,7 @@ def _users_attributes(value: Any) -> list[Any]:
     """Its own, and those that it has from its classes."""
     if isinstance(value, ModuleType):
         return [] if is_stock(value.__name__) else [vars(value)]
-    own = [] if isinstance(value, type) else [getattr(value, "__dict__", {})]
+    own = [vars(value)] if type(value).__dictoffset__ and not isinstance(value, type) else []
     kinds = (value if isinstance(value, type) else type(value)).__mro__
     return own + [vars(kind) for kind in kinds if not is_stock(kind.__module__)]
 

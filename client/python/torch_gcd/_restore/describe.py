@@ -105,11 +105,20 @@ class Describer:
         self.codes: dict[int, types.CodeType] = {}  # all that it has described
         self.definitions: dict[str, set[bytes]] = {}  # the user's, by title, innermost first
         self._known: dict[int, tuple[Any, Any]] = {}
+        self._twins: dict[Any, dict[int, tuple[int, Any]]] = {}
         self._ranks: dict[Any, tuple[int, Any]] = {}
 
     def rank(self, value: Any, key: Any = None) -> int:
         """A number that two values share only if they are one object, or have one key."""
         return self._ranks.setdefault(key or id(value), (len(self._ranks), value))[0]
+
+    def _apart(self, value: Any, description: Any) -> Any:
+        """Tells it from its twins, such as the class that a reloaded module had before."""
+        twins = self._twins.setdefault(description, {})
+        return description, twins.setdefault(id(value), (len(twins), value))[0]
+
+    def _name(self, kind: type) -> Any:
+        return self._apart(kind, name_of(kind))
 
     def exactly(self, value: Any) -> Any:
         """Raises Doubt for a value that it cannot tell from every other."""
@@ -120,12 +129,13 @@ class Describer:
         return self._describe(value, _DEEPEST)
 
     def of_class(self, kind: type) -> Any:
-        return name_of(kind) if kind.__flags__ & _IMMUTABLE_TYPE else self._once(kind, self._class)
+        is_fixed = kind.__flags__ & _IMMUTABLE_TYPE
+        return self._name(kind), is_fixed or self._once(kind, self._class)
 
     def _once(self, value: Any, describe: Callable[[Any], Any]) -> Any:
         if id(value) not in self._known:
             self._known[id(value)] = value, "a cycle"
-            self._known[id(value)] = value, describe(value)
+            self._known[id(value)] = value, self._apart(value, describe(value))
         return self._known[id(value)][1]
 
     def _define(self, title: str | None, parts: Any) -> bytes:
@@ -141,7 +151,7 @@ class Describer:
         if is_stock(kind.__module__):
             return self._define(name_of(kind), parts)
         if isinstance(kind, abc.ABCMeta):
-            parts.append(sorted(map(name_of, filter(None, virtual_subclasses(kind)))))
+            parts.append(sorted(map(self._name, filter(None, virtual_subclasses(kind)))))
         parts.append([issubclass(kind, interface) for interface in _INTERFACES])
         is_constant = issubclass(kind, enum.Enum | type)
         parts.append(self._read_by(kind, names if is_constant else _PROTOCOLS))
@@ -175,7 +185,7 @@ class Describer:
         if kind is types.FunctionType:
             return self._once(value, self._function)
         if issubclass(kind, type):
-            return self.of_class(value) if depth is None else name_of(value)
+            return self.of_class(value) if depth is None else self._name(value)
         if issubclass(kind, C_CALLABLES):
             return self._c_callable(value)
         if kind is types.MethodType and hasattr(type(value.__self__), "__enter__"):

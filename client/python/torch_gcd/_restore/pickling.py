@@ -53,6 +53,12 @@ def _is_importable(value: Any) -> bool:
     return found is value and (is_stock(module) or module.startswith("torch_gcd."))
 
 
+def _is_class_method(value: Any) -> bool:
+    """Pickle saves one as its class and its name. Dynamo makes named tuples by one."""
+    is_bound = type(value) is types.MethodType and isinstance(value.__self__, type)
+    return is_bound and getattr(value.__self__, value.__name__, None) == value
+
+
 class Saver(pickle.Pickler):
     def __init__(self, gatherer: Gatherer, assembled: Assembled) -> None:
         self._file = io.BytesIO()
@@ -94,6 +100,7 @@ class Saver(pickle.Pickler):
             or id(outcomes.resume_code_in(value)) in self._trace.resumes
             or bool(outcomes.piece_in(value))
             or _is_importable(value)
+            or _is_class_method(value)
         )
 
     def reducer_override(self, value: Any) -> Any:

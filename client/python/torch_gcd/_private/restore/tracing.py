@@ -254,6 +254,13 @@ def _call_builtin(trace: Trace, call: Any, builtin: Any, translator: Any, *args:
     return result
 
 
+@_around(variables.PolyfilledFunctionVariable, "can_constant_fold_through")
+def _fold_substitute(trace: Trace, can_fold: Any, callee: Any) -> Any:
+    if can_fold(callee) and not callee.polyfill_fn.__module__.startswith("torch."):
+        trace.doubt = "it uses substitute_in_graph"
+    return can_fold(callee)
+
+
 @_around(variables.functions, "invoke_and_store_as_constant")
 def _assume_constant(trace: Trace, invoke: Any, *args: Any, **kwargs: Any) -> Any:
     trace.doubt = "it uses assume_constant_result"
