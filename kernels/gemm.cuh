@@ -129,7 +129,7 @@ struct Gemm {
                 pieces[i] = {};
         }
         show_stores_to_products();
-        arrive_as_warp(shared.cleared);
+        shared.cleared.arrive();
         shared.cleared.wait(parity);
     }
 
@@ -194,7 +194,7 @@ struct Gemm {
                 *reinterpret_cast<unsigned *>(
                     shared.result.at(sums.row(sums.half(i)), sums.column(i))) = both;
             }
-            arrive_as_warp(shared.result_full);
+            shared.result_full.arrive();
         });
     }
 
@@ -221,7 +221,7 @@ struct Gemm {
             for (int pack = threadIdx.x - 32 * MULTIPLIERS; pack < ROWS * COLUMNS / 8;
                  pack += Shape::AHEAD * 32 * FINISHERS)
                 finish_packs<Shape::AHEAD>(job, pack, epilogue);
-            arrive_as_warp(shared.result_empty);
+            shared.result_empty.arrive();
         });
     }
 
@@ -232,12 +232,12 @@ struct Gemm {
         if (threadIdx.x <= STAGES) {
             const bool is_stage = threadIdx.x < STAGES;
             (is_stage ? shared.full[threadIdx.x] : shared.result_full)
-                .start(is_stage ? 1 : MULTIPLIERS);
+                .start(is_stage ? 1 : 32 * MULTIPLIERS);
             (is_stage ? shared.empty[threadIdx.x] : shared.result_empty)
-                .start(is_stage ? MULTIPLIERS : FINISHERS);
+                .start(is_stage ? MULTIPLIERS : 32 * FINISHERS);
         }
         if (threadIdx.x == 0)
-            shared.cleared.start(MULTIPLIERS);
+            shared.cleared.start(32 * MULTIPLIERS);
         barrier();
         const int warp = shuffle(threadIdx.x / 32, 0);
         if (warp < MULTIPLIERS) {
