@@ -100,10 +100,12 @@ def time_steps(jobs, options, settings):
 
 
 def time_restarts(jobs, options, settings):
-    """Yields each job with the result of a later process, which finds the caches warm."""
+    """Yields each job with the result of a later process, which finds the caches warm. They build
+    their models together, and then each starts alone."""
     children = [Child(settings, partial(prepare, *job, options, len(jobs))) for job in jobs]
-    call_together(children, "start", options.limit)
+    call_together(children, "build", options.limit)
     for job, child in zip(jobs, children, strict=True):
+        child.call("start", options.limit)
         if job[1] == "gcd":
             child.call("steps", options.limit)
         child.close()

@@ -29,15 +29,15 @@ def _serve(pipe, parents_end, settings, build):
     while method := pipe.recv():
         try:
             subject = subject or build()
-            pipe.send(getattr(subject, method)())
+            pipe.send({} if method == "build" else getattr(subject, method)())
         except Exception as error:
             traceback.print_exc()
             pipe.send({"failure": f"{method}: {type(error).__name__}: {error}"[:300]})
 
 
 class Child:
-    """Holds what `build` makes, and calls its methods, each of which adds to `result`. After a
-    failure nothing more is called."""
+    """Holds what `build` makes, and calls its methods, each of which adds to `result`. The call
+    "build" only makes it. After a failure nothing more is called."""
 
     def __init__(self, settings, build):
         sys.stdout.flush()
