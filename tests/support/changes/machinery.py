@@ -183,4 +183,44 @@ MACHINERY = {
         "f = lambda x: T(x + 1, x * 2)\nmain = lambda compile: compile(f)(x).a",
         "T = collections.namedtuple('T', 'b a')",
     ),
+    "a global of a module's copy": Change(
+        returning("g(x)", "import runpy\nfrom helper import g, __file__ as path"),
+        "g = runpy.run_path(path, run_name='helper')['g']; g.__globals__['N'] = 3",
+        helper="N = 2\ndef g(x): return x * N",
+    ),
+    "a global of a copy that is there from the start": Change(
+        returning("g(x)", "import helper\ng = type(helper.g)(helper.g.__code__, {**vars(helper)})"),
+        "g.__globals__['N'] = 3",
+        helper="N = 2\ndef g(x): return x * N",
+        is_saved=None,
+    ),
+    "a class that tree_map may now enter": Change(
+        returning(
+            "tree_map(lambda t: t * 3 if torch.is_tensor(t) else t, b).t + x",
+            "import dataclasses\nfrom torch.utils._pytree import tree_map\n"
+            "@dataclasses.dataclass\nclass B: t: torch.Tensor\nb = B(x + 1)",
+        ),
+        "torch.export.register_dataclass(B)",
+    ),
+    "a key of a flattened tree": Change(
+        returning(
+            "tree_leaves(d)[0] + x",
+            "from torch.utils._pytree import tree_leaves\nd = {'a': x + 1, 'b': x * 3}",
+        ),
+        "d['a'] = d.pop('a')",
+    ),
+    "a patch beneath a function's closure": Change(
+        "f = nn.Sequential(nn.MaxPool1d(2))",
+        "real = torch.max_pool1d; torch.max_pool1d = lambda *args: real(*args) * 3",
+    ),
+    "a global of a function that outlives a break": Change(
+        "N = 2\ndef f(x):\n    h = lambda y: y * N\n    y = h(x)\n"
+        "    torch._dynamo.graph_break()\n    return h(y)",
+        "N = 3",
+    ),
+    "an enum that is returned": Change(
+        "import enum\nE = enum.Enum('E', 'A B')\nf = lambda x: (x + 1, E.A)\n"
+        "main = lambda compile: x * compile(f)(x)[1].value",
+        "E = enum.Enum('E', 'B A')",
+    ),
 }

@@ -17,7 +17,7 @@ from torch_gcd._restore.describe import C_CALLABLES, OPS, Describer
 from torch_gcd._restore.entry import Doubt
 from torch_gcd._restore.gather import Gatherer
 
-_FOLLOWED = {space.__name__ for space in NAMESPACES}
+_FOLLOWED = {getattr(space, "__file__", None) for space in NAMESPACES}
 
 
 def _nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
@@ -30,16 +30,18 @@ def _nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
             yield from part.graph.nodes
 
 
-def _require_stock(name: str, value: Any) -> None:
-    """Nothing notes what the user's code reads while it really runs."""
+def _require_stock(name: str, value: Any) -> list[types.CodeType]:
+    """Nothing notes what the user's code reads while it really runs. Gives the value's code, and
+    that of the functions which it wraps."""
     if is_custom_op(value):
         raise Doubt(f"its graph calls the custom op {value}, whose definition may change")
     if isinstance(value, OPS):
-        return
+        return []
     (describer := Describer()).roughly(value)
     is_known = isinstance(value, (type, types.FunctionType, *C_CALLABLES)) or not callable(value)
     if not is_known or any(map(is_users, describer.codes.values())):
         raise Doubt(f"its graph may call {name}, which is not PyTorch's own")
+    return list(describer.codes.values())
 
 
 class _Walk:
@@ -48,9 +50,9 @@ class _Walk:
         self.names: set[str] = set()
 
     def visit(self, name: str, value: Any) -> None:
-        _require_stock(name, value)
-        if type(value) is types.FunctionType and value.__globals__["__name__"] in _FOLLOWED:
-            self.follow(words_in(value.__code__))
+        for code in _require_stock(name, value):
+            if code.co_filename in _FOLLOWED:
+                self.follow(words_in(code))
 
     def follow(self, names: set[str]) -> None:
         """Any of the names may be that of a function or of a method."""
@@ -73,7 +75,8 @@ def add_facts_beneath(gatherer: Gatherer, module: torch.fx.GraphModule) -> None:
     for target in dict.fromkeys(node.target for node in nodes if node.op == "call_function"):
         walk.visit(getattr(target, "__name__", "a function"), target)
         gatherer.add_object(target)
-    walk.follow({str(node.target) for node in nodes if node.op == "call_method"})
+    for name in sorted({str(node.target) for node in nodes if node.op == "call_method"}):
+        walk.visit(f"Tensor.{name}", vars(torch.Tensor).get(name))
     for space in NAMESPACES:  # one that is added later could hide another
         gatherer.add("functions", gatherer.locator.of_module(space.__name__), sorted(walk.names))
     for name, method in vars(torch.Tensor).items():

@@ -164,9 +164,14 @@ class Describer:
         functions = [function for member in members for function in _functions_in(member)]
         return [(name, self.roughly(value)) for name, value in named_by(functions)]
 
+    def _scope(self, scope: dict[str, Any]) -> Any:
+        name = str(scope.get("__name__"))
+        is_module = getattr(sys.modules.get(name), "__dict__", None) is scope
+        return name if is_module else self._apart(scope, name)
+
     def _function(self, function: types.FunctionType) -> bytes:
         code = self.codes[id(function.__code__)] = function.__code__
-        parts = [function.__globals__.get("__name__"), function.__name__, digest_code(code)]
+        parts = [self._scope(function.__globals__), function.__name__, digest_code(code)]
         cells = function.__closure__ and tuple(map(_contents, function.__closure__))
         marks = {name: int if type(x) is int else x for name, x in vars(function).items()}  # id()s
         for extra in (function.__defaults__, function.__kwdefaults__, cells, marks):

@@ -14,7 +14,7 @@ from torch_gcd._private.restore.guards import Mask
 from torch_gcd._private.restore.history import History, variation
 from torch_gcd._private.restore.optimizers import Preparation
 from torch_gcd._private.tensors import storage_of
-from torch_gcd._restore.code import digest, is_stock
+from torch_gcd._restore.code import digest
 from torch_gcd._restore.describe import ATOMS, C_CALLABLES, OPS, Describer
 from torch_gcd._restore.entry import Doubt, Entry, Fact
 from torch_gcd._restore.places import NOTHING, Places
@@ -40,6 +40,10 @@ def _is_open_ended(mapping: dict[Any, Any]) -> bool:
     """Whether its keys differ between any two processes."""
     is_known = any(mapping is known for known in (sys.modules, ENVIRONMENT, state.PYTREE_TYPES))
     return is_known or dict.__contains__(mapping, "__name__")
+
+
+def _is_pytorchs_class(key: Any) -> bool:
+    return isinstance(key, type) and key.__module__.partition(".")[0] == "torch"
 
 
 class Observer:
@@ -114,7 +118,7 @@ class Observer:
 
     def _items(self, mapping: Any, _: None) -> Any:
         """PyTorch adds its own types to tables as its modules are imported, as by a trace."""
-        own = (key for key in mapping if not (isinstance(key, type) and is_stock(key.__module__)))
+        own = (key for key in mapping if not _is_pytorchs_class(key))
         return [self.describer.roughly((key, mapping[key])) for key in own]
 
     def _member(self, container: Any, key: Any) -> bool:

@@ -91,7 +91,7 @@ class Saver(pickle.Pickler):
     def _is_self_contained(self, value: Any) -> bool:
         kind = type(value)
         if kind in _CONTAINERS:
-            return id(value) not in self._scopes
+            return id(value) not in self._scopes and not (kind is dict and "__builtins__" in value)
         return (
             kind.__module__.startswith(("torch_gcd.", *outcomes.DATA_MODULES))
             or id(value) in self._assembled

@@ -7,6 +7,7 @@ It is a number in a list of steps. A step is an earlier place or -1, and an expr
 import re
 import sys
 import weakref
+from enum import Enum
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -102,6 +103,8 @@ class Locator:
             self.add(self.of_object(value()), "weak(v)")
         elif isinstance(value, ModuleType):
             self._search_name(value.__name__)
+        elif isinstance(value, Enum):
+            self.add(self.of_object(type(value)), f"v[{value.name!r}]")
         elif type(value) is dict:
             self._search_scope(value)
         elif callable(value) and hasattr(value, "__name__"):

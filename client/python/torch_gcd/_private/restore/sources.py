@@ -11,7 +11,7 @@ from typing import Any
 from torch._dynamo import source as kinds
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.output_graph import get_builtins_dict
-from torch._guards import ChainedSource, Source
+from torch._guards import ChainedSource, Source, TracingContext, tracing
 
 __all__ = ["Source"]
 
@@ -67,10 +67,17 @@ def compile_step(step: str) -> Callable[[Any, Any, Any], Any]:
     return eval(f"lambda v, L, G: {step}", _helpers())  # type: ignore[no-any-return]
 
 
+def _import_source(name: str) -> Source:
+    """Its constructor adds a guard to the trace."""
+    with tracing(TracingContext(None)):
+        return kinds.ImportSource(name)
+
+
 def reduce_source(source: Source) -> tuple[Any, ...]:
     """Their own way to pickle passes fields that the constructors do not take."""
     fields = (field.name for field in dataclasses.fields(source) if field.init)
-    return type(source), tuple(getattr(source, name) for name in fields)
+    make = _import_source if type(source) is kinds.ImportSource else type(source)
+    return make, tuple(getattr(source, name) for name in fields)
 
 
 def is_in_module(source: Source) -> bool:

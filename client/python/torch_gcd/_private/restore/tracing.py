@@ -23,6 +23,7 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator, Instru
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
 
 from torch_gcd._private.restore.guards import ASPECTS, Check, Guards
 from torch_gcd._private.restore.optimizers import Preparation, is_pytorchs
@@ -158,6 +159,25 @@ def _make_guard(trace: Trace, make: Any, source: Source, create: Any) -> Any:
 def _inline(trace: Trace, build: Any, parent: Any, function: Any, *args: Any, **named: Any) -> Any:
     trace.look("outline", getattr(function, "source_fn", None) or function.source)
     return build(parent, function, *args, **named)
+
+
+@_around(InliningInstructionTranslator, "get_globals_source_and_value")
+def _find_globals(trace: Trace, find: Any, translator: Any, name: str) -> Any:
+    """Its source goes by the module's name, which may now be that of another copy."""
+    found = find(translator, name)
+    if getattr(found[0], "__dict__", found[0]) is not translator.f_globals:
+        trace.doubt = f"{translator.f_code.co_name}() is from a copy of its module"
+    return found
+
+
+@_around(variables.UserFunctionVariable, "_maybe_call_tree_map_fastpath")
+def _map_tree(trace: Trace, call: Any, function: Any, *args: Any) -> Any:
+    """It asks which types are containers, and adds no guard."""
+    if (result := call(function, *args)) is not None:
+        trace.look("items", variables.functions.get_pytree_SUPPORTED_NODES_source())
+        if function.fn.__module__ != pytree.__name__:
+            trace.doubt = "it uses optree's tree_map"
+    return result
 
 
 # What it looks for and does not find
