@@ -16,6 +16,15 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 dist.init_process_group("fake", store=FakeStore(), rank=int(os.getenv("RANK", 0)), world_size=2)
 """
+FLEX = """
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+CAP, q = 1, torch.randn(1, 1, 8, 16)
+near = lambda width: lambda b, h, i, j: (i - j).abs() < width
+mask = create_block_mask(near(4), 1, 1, 8, 8, DEVICE)
+def f(x):
+    return flex_attention(q, q * x.max(), q, lambda s, *_: s.tanh() * CAP, mask)
+"""
+
 MACHINERY = {
     "a transformer's config": Change(BERT, "config.output_hidden_states = True"),
     "a transformer's attention": Change(
@@ -223,4 +232,6 @@ MACHINERY = {
         "main = lambda compile: x * compile(f)(x)[1].value",
         "E = enum.Enum('E', 'B A')",
     ),
+    "a global of a score_mod": Change(FLEX, "CAP = 3"),
+    "the blocks of a mask": Change(FLEX, "mask = create_block_mask(near(2), 1, 1, 8, 8, DEVICE)"),
 }

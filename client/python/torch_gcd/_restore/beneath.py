@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_gcd._dynamo.flex import attend_flexibly
 from torch_gcd._dynamo.hidden import is_hidden
 from torch_gcd._private.dynamo import contexts_of
 from torch_gcd._private.ops import is_custom_op
@@ -25,7 +26,7 @@ def _nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
         if isinstance(part, torch.fx.GraphModule):
             if contexts_of(part):
                 raise Doubt("its graph has a checkpoint whose policy may change")
-            if any(map(is_hidden, part.graph.nodes)):
+            if any(is_hidden(n) and n.target is not attend_flexibly for n in part.graph.nodes):
                 raise Doubt("its graph runs code that Dynamo has not read")
             yield from part.graph.nodes
 

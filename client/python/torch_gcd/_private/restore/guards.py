@@ -102,7 +102,8 @@ def failing_condition(conditions: list[str], frame: Frame) -> str | None:
 
 @contextmanager
 def _building_quickly() -> Iterator[None]:
-    """Dynamo compiles a source's text at each use, and notes things that only an export reads."""
+    """Dynamo compiles a source's text at each use, and spells out what only an export or a log
+    reads."""
     values: dict[str, Any] = {}
 
     def get(builder: Any, subject: Any, closure_vars: Any = None) -> Any:
@@ -116,7 +117,10 @@ def _building_quickly() -> Iterator[None]:
     def ignore(*args: Any, **kwargs: Any) -> None:
         pass
 
-    with mock.patch.multiple(dynamo.GuardBuilder, get=get, _set_guard_export_info=ignore):
+    with (
+        mock.patch.multiple(dynamo.GuardBuilder, get=get, _set_guard_export_info=ignore),
+        mock.patch.object(torch._logging, "trace_structured", ignore),
+    ):
         yield
     values.clear()
 
