@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support.checks import DEVICE, check, compare, leaf, rand, sweep
 from support.decoding import rms_norm
 from support.gradients import check_gradients
-from support.plans import launched
+from support.plans import launched, shown
 from support.programs import ROOT
 
 ROWS = [(5, 10), (33, 31), (4, 64), (7, 264), (3, 768), (2, 1024), (3, 1032), (2, 2050)]
@@ -134,6 +134,47 @@ def test_tiles(name, dtype, dynamic, graphs, daemon):
     function, *shapes = TILED[name]
     check(function, *(rand(*shape, dtype=dtype) for shape in shapes), dynamic=dynamic)
     assert dynamic or "tile" in launched(graphs, daemon)
+
+
+def interleaved(x, angle):
+    first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
+    turned = torch.stack([-second, first], -1).flatten(-2)
+    return turned * angle.repeat_interleave(2, -1) + x
+
+
+def table_of_pieces(x, a):
+    table = torch.cat([a[:, :8].double().cos().float(), a[:, 8:].double().sin().float()], 1)
+    return x * table[:, None]
+
+
+SHUFFLED = {
+    "interleaved": (interleaved, (3, 5, 32), (5, 16)),
+    "after_cat": (
+        lambda x, a: interleaved(torch.cat([x, x[:2] * 2]), a),
+        (3, 32),
+        (16,),
+    ),
+    "flipped": (lambda x, y: x.flip(1) + y, (5, 64), (5, 64)),
+    "transposed_table": (lambda x, a: x * torch.cat([a.mT, a.mT], 2).cos(), (3, 8, 32), (1, 16, 8)),
+    "table_of_pieces": (table_of_pieces, (1024, 8, 64), (1024, 64)),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", SHUFFLED)
+def test_lanes_that_read_a_pack_in_another_order(name, dtype, graphs, daemon):
+    function, *shapes = SHUFFLED[name]
+    check(function, *(rand(*shape, dtype=dtype) for shape in shapes))
+    last = shown(graphs, daemon).rpartition("KERNEL(")[2]
+    assert "load_pack" in last and "double" not in last and not re.search(r"unpack\(p\d+\[", last)
+
+
+@pytest.mark.parametrize("length", [7, 9, 11, 13])
+def test_a_shuffled_pack_never_passes_the_end(length):
+    def function(x, y):
+        return x[: length // 4 * 8] * y[1:][: length // 4 * 4].repeat_interleave(2)
+
+    check(function, rand(32, dtype=torch.bfloat16), rand(length + 1, dtype=torch.bfloat16))
 
 
 # Each result is positive and has many rows, so that one row is a small part of its norm.

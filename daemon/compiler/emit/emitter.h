@@ -125,7 +125,14 @@ const char *emitter_unrolling(bool is_rolled);
 /* The address of lane 0, if the lanes make one aligned access; else NULL. */
 const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr *address,
                                  const Scalar *mask);
-/* The same, of a member's store. */
+/* An aligned access that holds what each lane loads, in any order. */
+typedef struct {
+    const Expr *first; /* NULL if there is none */
+    int count;
+} Span;
+
+Span emitter_find_span(const Emitter *e, const Scalar *load);
+/* As emitter_pack_address(), of a member's store. */
 const Expr *emitter_store_address(const Emitter *e, const Member *member);
 /* The address of turn 0, if each lane's adjacent turns make one aligned access; else NULL. */
 const Expr *emitter_turns_address(const Emitter *e, const Scalar *load);

@@ -19,9 +19,38 @@ const Expr *emitter_pack_address(const Emitter *e, const Node *node, const Expr 
     return find_pack(e, node, address, mask, e->geometry.l, USES_LANE);
 }
 
+static bool has_only_terms_of(const Expr *part, const Expr *whole) {
+    int shared = 0;
+    for (int i = 0; i < part->count; i++)
+        for (int k = 0; k < whole->count; k++)
+            shared += part->terms[i].product == whole->terms[k].product;
+    return shared == part->count;
+}
+
+/* Such as the pairs that a rotary embedding swaps, or the angles that it repeats. */
+static Span find_shuffled(const Emitter *e, const Scalar *load) {
+    const Node *x = load->source;
+    if (e->rolls_lanes || (load->mask && (load->mask->uses & USES_LANE)) ||
+        !(load->index->uses & USES_LANE) || !emitter_is_aligned(e, x))
+        return (Span){0};
+    const Expr *end = dims_span(e->ir->algebra, &x->sizes, &x->strides);
+    end = x->op == OP_REREAD || x->op == OP_WRITE ? expr_add(end, x->with.size) : end;
+    for (int count = 2; count <= e->geometry.lanes && expr_is_multiple(end, count); count *= 2) {
+        const Expr *first = expr_times(expr_over(load->index, count), count);
+        if (!(first->uses & USES_LANE) && has_only_terms_of(first, load->index))
+            return (Span){first, count};
+    }
+    return (Span){0};
+}
+
+Span emitter_find_span(const Emitter *e, const Scalar *load) {
+    const Expr *first = emitter_pack_address(e, load->source, load->index, load->mask);
+    return first ? (Span){first, e->geometry.lanes} : find_shuffled(e, load);
+}
+
 const Expr *emitter_turns_address(const Emitter *e, const Scalar *load) {
-    bool is_square = load->kind == SCALAR_LOAD && (load->uses & USES_LANE) &&
-                     !emitter_pack_address(e, load->source, load->index, load->mask);
+    bool is_square =
+        load->kind == SCALAR_LOAD && (load->uses & USES_LANE) && !emitter_find_span(e, load).first;
     return is_square ? find_pack(e, load->source, load->index, load->mask, e->geometry.c, USES_STEP)
                      : NULL;
 }

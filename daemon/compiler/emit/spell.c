@@ -250,8 +250,10 @@ static const char *spell_load(Emitter *e, const Scalar *scalar) {
     if (placement->held)
         return placement->lane < 0 ? FORMAT(e, "unpack(%s)", placement->held)
                                    : FORMAT(e, "unpack(%s, %d)", placement->held, placement->lane);
-    if (emitter_pack_address(e, scalar->source, scalar->index, scalar->mask))
-        return FORMAT(e, "unpack(%s_pack, l)", spell_name(e, scalar));
+    const Expr *first = emitter_find_span(e, scalar).first;
+    if (first)
+        return FORMAT(e, "unpack(%s_pack, %s)", spell_name(e, scalar),
+                      spell_index(e, expr_sub(scalar->index, first)));
     if (emitter_turns_address(e, scalar))
         return FORMAT(e, "unpack(%s_square[l], c)", spell_name(e, scalar));
     const char *buffer = spell_buffer(e, scalar->source, false, false);

@@ -47,16 +47,16 @@ void emit_definition(Emitter *e, const Scalar *scalar) {
 }
 
 static void load_pack(Emitter *e, const Scalar *scalar, const Access *access) {
-    const Expr *first = emitter_pack_address(e, scalar->source, scalar->index, scalar->mask);
-    if (!first)
+    Span span = emitter_find_span(e, scalar);
+    if (!span.first)
         return;
     const char *buffer = spell_buffer(e, scalar->source, false, true);
-    const char *address = spell_index(e, first),
+    const char *address = spell_index(e, span.first),
                *mask = scalar->mask ? spell_use(e, scalar->mask) : "true";
-    line(e, "const auto %s_pack = load_pack<%d>(%s, %s, %s);", spell_name(e, scalar),
-         e->geometry.lanes, buffer, address, mask);
+    line(e, "const auto %s_pack = load_pack<%d>(%s, %s, %s);", spell_name(e, scalar), span.count,
+         buffer, address, mask);
     if (access->after_load)
-        access->after_load(e, scalar, buffer, first);
+        access->after_load(e, scalar, buffer, span.first);
 }
 
 static void load_square(Emitter *e, const Scalar *scalar) {

@@ -95,7 +95,7 @@ static Scalar *evaluate_update(Body *b, Node *node, const Dims *index, Scalar *m
     Node *piece = node->operands[1];
     const Expr *one = ir_int(b->f->ir, 1);
     Dims inner = dims_filled(piece->sizes.rank, ir_int(b->f->ir, 0));
-    Scalar *inside = NULL;
+    Scalar *inside = NULL, *needed = mask;
     bool possible = true;
     for (int d = 0; possible && d < index->rank; d++) {
         int k = 0;
@@ -104,19 +104,24 @@ static Scalar *evaluate_update(Body *b, Node *node, const Dims *index, Scalar *m
         const Expr *step = k < inner.rank ? map->step.at[k] : one;
         const Expr *count = k < inner.rank ? piece->sizes.at[k] : one;
         const Expr *distance = expr_sub(index->at[d], map->start.at[d]);
-        if (k < inner.rank)
+        if (!expr_is(count, 1))
             inner.at[k] = expr_div(distance, step);
         /* The index is within this node's sizes, which its range may not show. */
         const Expr *last = expr_mul(expr_plus(count, -1), step);
         bool from_edge = expr_is(map->start.at[d], 0);
         bool to_edge = expr_plus(expr_add(map->start.at[d], last), 1) == node->sizes.at[d];
-        possible = (from_edge || require(b, &inside, distance)) &&
-                   (to_edge || require(b, &inside, expr_sub(last, distance))) &&
-                   require(b, &inside, expr_times(expr_mod(distance, step), -1));
+        Scalar *within = NULL;
+        possible = (from_edge || require(b, &within, distance)) &&
+                   (to_edge || require(b, &within, expr_sub(last, distance))) &&
+                   require(b, &within, expr_times(expr_mod(distance, step), -1));
+        inside = both(b, inside, within);
+        /* Where lanes take turns, as in a stack's last dimension, all may read the piece. */
+        if (within && !(expr_is(count, 1) && (within->uses & USES_LANE)))
+            needed = both(b, needed, within);
     }
     if (!possible)
         return body_evaluate(b, node->operands[0], index, mask);
-    Scalar *value = body_evaluate(b, piece, &inner, both(b, mask, inside));
+    Scalar *value = body_evaluate(b, piece, &inner, needed);
     if (!inside)
         return value;
     return operation(b, OP_WHERE, node->dtype, inside, value,

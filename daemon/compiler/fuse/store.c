@@ -7,11 +7,14 @@
 
 /* Limits on one inlined expression. They bound a kernel's size and this compiler's recursion. */
 enum { MAX_OPS = 160, MAX_DEPTH = 256, MAX_READS = 24, MAX_CHEAP_OPS = 30 };
+/* A table that is put together from pieces takes a load for each, wherever it is inlined. */
+enum { BROADCAST = 8, LEAST_TABLE = 1 << 16 };
 
 typedef struct {
     int readers;    /* counted through views */
     bool repeated;  /* some reader takes each element many times */
     bool gathered;  /* and in an order that no cache can follow */
+    bool broadcast; /* or at least BROADCAST times, by views alone */
     int64_t scores; /* in one head of the largest formula that it is part of; else 0 */
     int ops, depth; /* views count towards the second alone */
     int weight;
@@ -70,6 +73,9 @@ static void count_readers(Fusion *f, Cost *costs) {
                     (spreads && likely_numel(ir, node) / 2 >= likely_numel(ir, operand));
                 cost->gathered |= (through && costs[n].gathered) ||
                                   (node->op == OP_GATHER && i == 0 && cost->repeated);
+                cost->broadcast |=
+                    through && (costs[n].broadcast ||
+                                likely_numel(ir, node) / BROADCAST >= likely_numel(ir, operand));
                 int64_t scores = count_scores(f, node, &costs[n]);
                 cost->scores = scores > cost->scores ? scores : cost->scores;
                 if (node->op == OP_REDUCE && !needs_rows(ir, node))
@@ -143,6 +149,9 @@ static bool is_worth_storing(const Fusion *f, const Node *node, const Cost *cost
         return true;
     if (ir_is_transparent(node) || is_as_large_as_scores(f->ir, node, cost))
         return false;
+    if (node->op == OP_UPDATE && cost->broadcast && reads->count > 1 &&
+        likely_numel(f->ir, node) >= LEAST_TABLE)
+        return true;
     bool has_producer = false; /* a kernel that it may join, and so cost no launch */
     EACH (read, *reads)
         has_producer |= read->op != OP_INPUT;

@@ -71,7 +71,19 @@ static bool has_opinion(const Node *node) {
     return true;
 }
 
+/* As in eager, rows that are joined end to end lie together, unless their tensor may have its
+ * channels last. Rotary embeddings' tables are made so, from a transposed product. */
+static bool joins_rows(const Node *node) {
+    int last = node->sizes.rank - 1;
+    return node->op == OP_UPDATE && last > 0 && last < 3 && !has_opinion(node->operands[0]) &&
+           node->operands[1]->sizes.rank == last + 1 &&
+           node->operands[1]->sizes.at[last] != node->sizes.at[last] &&
+           ir_order(node->operands[1]).at[last] != last;
+}
+
 static Order choose_order(const Node *node) {
+    if (joins_rows(node))
+        return order_row_major();
     if (ir_class(node) == CLASS_VIEW)
         return order_of(&node->sizes, &node->location.strides);
     for (int i = 0; node->op != OP_GATHER && i < node->count; i++)
