@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from support.checks import DEVICE, check, rand, sweep, tensor
+from support.checks import DEVICE, check, leaf, rand, sweep, tensor
 from support.gradients import check_gradients, each_way, whole
 from support.plans import shown
 
@@ -96,3 +96,14 @@ def test_a_large_table_is_added_to_in_panels(dynamic, graphs, daemon):
     torch._dynamo.mark_static(args[2])
     assert torch.equal(whole(function, dynamic=dynamic)(*args), function(*args))
     assert dynamic or "panel" in shown(graphs, daemon)
+
+
+@pytest.mark.parametrize("padding", [None, 0, 7])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_large_table_of_narrow_floats_is_not_summed_whole(padding, dynamic, graphs, daemon):
+    def function(table, ids):
+        return torch.nn.functional.embedding(ids, table, padding) * 2
+
+    ids = torch.tensor([[7, 0, 299, 7, 7], [0, 5, 7, 298, 5]], device=DEVICE)
+    check_gradients(function, leaf(300, 24, dtype=torch.bfloat16), ids, dynamic=dynamic)
+    assert "f32[7200]" not in shown(graphs, daemon)

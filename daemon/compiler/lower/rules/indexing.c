@@ -110,12 +110,44 @@ static Node *put(CallSite *s, Op combiner, Node *x, Selection selection, Node *v
     return cast(s, ir_scatter(s->ir, combiner, cast(s, x, work), values, selection.indices), dtype);
 }
 
+/* Operands: the rows, the table, and a column of their checked indices. Of the places that name one
+ * row, the last *leads*, and the others' gradients are added to its own. */
+static Node *of_few_rows(Pullback *d, int operand) {
+    if (operand != 1)
+        return NULL;
+    Ir *ir = d->ir;
+    Node *table = d->node->operands[1], *index = d->node->operands[2];
+    Dims few = DIMS(index->sizes.at[0], table->sizes.at[1]);
+    Node *none = ir_constant(ir, I64, DIMS(table->sizes.at[0]), (Number){.integer = -1});
+    Node *leaders = ir_scatter(ir, OP_MAX, none, ir_iota(ir, index->sizes, 0), &index);
+    Node *g = widen(d, ir_reshape(ir, d->g, few));
+    Node *sums =
+        ir_scatter(ir, OP_ADD, like(d, g, 0), g,
+                   (Node *[]){ir_gather(ir, leaders, index->sizes, &index), ir_iota(ir, few, 1)});
+    leaders = ir_unsqueeze(ir, leaders, 1);
+    Node *found = ir_gather(ir, sums, table->sizes,
+                            (Node *[]){opk(d, OP_MAX, leaders, 0), ir_iota(ir, table->sizes, 1)});
+    return cast(d, where(d, opk(d, OP_LT, leaders, 0), like(d, found, 0), found), table->dtype);
+}
+
+/* Sums are made in float32, which for a whole table of narrower floats takes long. */
+static Node *look_up(CallSite *s, Node *table, Node *index) {
+    Selection selection = select_by(s, table, (Node *[MAX_DIMS]){index}, false);
+    Node *rows = take(s, table, selection);
+    const Expr *count = ir_numel(s->ir, index);
+    if (!s->lineage || dtype_widened(table->dtype) == table->dtype || count->min < 1 ||
+        expr_hint(count) > expr_hint(table->sizes.at[0]) / 2)
+        return rows;
+    Node *column = ir_reshape(s->ir, selection.indices[0], DIMS(count, ir_int(s->ir, 1)));
+    return ir_derived(s->ir, (Attributes){.derivative = of_few_rows}, 3,
+                      (Node *[]){rows, table, column});
+}
+
 static Node *embedding(CallSite *s) {
     Node *table = arg_tensor(s, 0);
     if (table->sizes.rank != 2)
         INVALID(s, "the table must have two dimensions");
-    Node *index = arg_tensor(s, 1),
-         *rows = take(s, table, select_by(s, table, (Node *[MAX_DIMS]){index}, false));
+    Node *index = arg_tensor(s, 1), *rows = look_up(s, table, index);
     if (s->lineage && (arg_bool(s, 3, false) || arg_bool(s, 4, false)))
         UNSUPPORTED(s, "its gradient is sparse, or scaled by frequency");
     const Expr *padding = arg_size(s, 2, ir_int(s->ir, -1));
