@@ -72,6 +72,8 @@ def prepare(name, side, options, company=1):
     with IN_EAGER:
         seconds_for(workload.stepper(workload.model))
         workload.model.zero_grad()
+        if device == "cuda":  # or eager's would count towards a side that needs none
+            torch._C._cuda_clearCublasWorkspaces()
         if company > 1:
             torch.cuda.empty_cache()
     return Measurement(workload, side, options.dynamic)
