@@ -117,6 +117,7 @@ static Plan *finish(Ir *ir, Assembly *assembly, Observer *observer) {
     run_stages(ir, final_stages, observer);
     Fusion *fusion = make_groups(ir);
     choose_products(fusion, assembly);
+    choose_shares(fusion, assembly);
     fusion_verify(fusion);
     observe_fusion(observer, fusion);
     Plan *plan = make_plan(fusion, assembly);

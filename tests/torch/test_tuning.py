@@ -1,9 +1,11 @@
 """max-autotune: a client times the alternatives, and everybody adopts the daemon's winner."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch_gcd
-from support.checks import Counting, compare, rand
+from support.checks import DEVICE, Counting, compare, rand, sweep
 from support.plans import shown
 from support.tuning import choices_of, rig, tuned, vote
 from torch_gcd import _daemon, _native
@@ -28,6 +30,40 @@ def test_layers_share_a_choice_and_a_later_job_adopts_its_winner(graphs, own_dae
     counts = Counting()
     compare(tuned(layers), layers, *operands(40))
     assert graphs[-1][1]["times"] == first["times"] and counts["misses"] == 0
+
+
+MEMORY_BOUND = {
+    "row": (lambda x: (x.softmax(1), x.sum(1)), (2051, 520)),
+    "long_row": (lambda x: x.log_softmax(1), (300, 5000)),
+    "column": (lambda x: x.softmax(0), (130, 8200)),
+    "tile": (lambda x: x.sin(), (1031, 1024)),
+    "channels": (lambda x: x * x[0].float() + x[1].float(), (5501, 192)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "way"), list(sweep(product(MEMORY_BOUND, range(4)), 4, lambda name, way: name))
+)
+def test_each_share_of_a_kernels_work(name, way, graphs, own_daemon, monkeypatch):
+    function, shape = MEMORY_BOUND[name]
+    rig(monkeypatch, own_daemon, way)
+    compare(tuned(function), function, rand(*shape, dtype=torch.bfloat16))
+    (count,) = choices_of(own_daemon, graphs[-1][0]).values()
+    assert count > 1 and graphs[-1][1]["times"].count("winner") == 1
+
+
+def test_a_kernels_shares_are_timed(graphs, own_daemon):
+    function, shape = MEMORY_BOUND["row"]
+    compare(tuned(function), function, rand(*shape))
+    assert "twice the work for each thread" in graphs[-1][1]["times"]
+
+
+def test_a_kernel_that_takes_indices_is_not_timed(graphs, daemon):
+    def function(x, rows):
+        return x[rows].softmax(1)
+
+    compare(tuned(function), function, rand(8, 512), torch.arange(2048, device=DEVICE) % 8)
+    assert not choices_of(daemon, graphs[-1][0])
 
 
 def test_a_winner_is_run_whatever_it_is(graphs, daemon, monkeypatch):

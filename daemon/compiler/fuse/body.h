@@ -101,6 +101,9 @@ bool body_admit(Body *body, Member member);
 /* Where the point lies in the anchor's operand, if that is dense. */
 const Expr *body_point_position(const Body *body);
 
+/* Whether some of its data are indices. */
+bool body_takes_indices(const Body *body);
+
 /* indices.c */
 
 /* Restates an op on indices as an index or a constant, if it can. An index takes 32 bits. */

@@ -114,3 +114,11 @@ bool body_add(Body *b, Node *node) {
     }
     return add_at(b, member, &index);
 }
+
+bool body_takes_indices(const Body *body) {
+    EACH (scalar, body->scalars)
+        if ((scalar->kind == SCALAR_OP && scalar->op == OP_CHECK) ||
+            (scalar->kind == SCALAR_ATOM && scalar->operands[0]))
+            return true;
+    return false;
+}

@@ -15,9 +15,11 @@ typedef struct Group {
     /* Of a MATMUL; see gemm/gemm.h. The epilogue's members are also this group's. */
     const struct GemmTiling *tiling; /* NULL if it is left to cuBLASLt */
     struct Group *epilogue;
-    bool keeps_product; /* in memory */
-    int algorithm;      /* cuBLASLt's, counted from its best guess */
-    bool has_donor;     /* some member has one */
+    bool keeps_product;   /* in memory */
+    int algorithm;        /* cuBLASLt's, counted from its best guess */
+    bool follows_product; /* it could be an epilogue, and is timed with the product */
+    int doublings;  /* of the work that its schedule would give each thread; may be negative */
+    bool has_donor; /* some member has one */
     /* For people: why it is not part of the last group that it reads from, and its name. */
     const char *apart, *kernel_name;
 } Group;

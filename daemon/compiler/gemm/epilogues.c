@@ -38,11 +38,9 @@ static bool follows_in_step(const Fusion *f, const Group *group, const Node *pro
         stores |= f->of[member->id].escapes;
     }
     EACH (scalar, group->body->scalars)
-        if ((scalar->kind == SCALAR_OP && scalar->op == OP_CHECK) ||
-            (scalar->kind == SCALAR_ATOM && scalar->operands[0]) ||
-            (scalar->source == product && (scalar->index != group->body->row || scalar->mask)))
+        if (scalar->source == product && (scalar->index != group->body->row || scalar->mask))
             return false;
-    return stores;
+    return stores && !body_takes_indices(group->body);
 }
 
 static bool can_run_later(const Fusion *f, const Node *product) {

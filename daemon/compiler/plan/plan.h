@@ -50,5 +50,6 @@ typedef struct {
 Plan *make_plan(const Fusion *f, Assembly *assembly);
 /* See Choice in artifact.proto. */
 Plan *make_trial(const Fusion *f, Assembly *assembly, Batches batches);
-/* Settles how each product is run. It comes before the plan is made. */
+/* These settle how each product is run, and then each other kernel, before the plan is made. */
 void choose_products(Fusion *f, Assembly *assembly);
+void choose_shares(const Fusion *f, Assembly *assembly);

@@ -24,6 +24,7 @@ static Geometry plan(const Group *group, int most_lanes) {
     int narrowest = schedule_power_of_two(rows, 1, 8); /* 8 threads' packs fill a 128-byte line */
     int most = schedule_power_of_two(steps / 4, 1, THREADS / narrowest);
     g.along = schedule_power_of_two(wanted / (rows > 0 ? rows : 1), 1, most);
+    g.along = schedule_scale(g.along, -group->doublings, 1, most);
     int least = g.along < WARP ? WARP / g.along : 1;
     g.across = schedule_power_of_two(rows, least, THREADS / g.along);
     return g;

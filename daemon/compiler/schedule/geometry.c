@@ -8,6 +8,11 @@ int schedule_power_of_two(int64_t wanted, int least, int most) {
     return power;
 }
 
+int schedule_scale(int count, int doublings, int least, int most) {
+    int wanted = doublings < 0 ? count >> -doublings : count << doublings;
+    return wanted >= least && wanted <= most ? wanted : count;
+}
+
 int schedule_count_lanes(const Body *body, const Expr *extent, int most_lanes) {
     const Fusion *f = body->f;
     int64_t points = expr_hint(expr_mul(body->rows, body->length));

@@ -47,8 +47,12 @@ static Geometry plan(const Group *group, int most_lanes) {
     int room = count_room(target, lanes);
     Geometry g = geometry_with_lanes_along(body, lanes);
     g.along = size_team(target, &g, room);
-    if (band_rows(body) && g.along < WARP)
-        g.along = WARP;
+    if (band_rows(body))
+        g.along = g.along < WARP ? WARP : g.along;
+    else
+        g.along =
+            schedule_scale(g.along, -group->doublings, 1,
+                           schedule_power_of_two(expr_hint(g.steps), 1, target->threads_per_block));
     g.across = g.along < THREADS ? THREADS / g.along : 1;
     int64_t steps = expr_hint(g.steps), chunks = ceil_div(steps, g.along);
     if (expr_is_constant(g.steps) && chunks <= room && steps * lanes <= LONGEST_ON_CHIP)

@@ -36,6 +36,8 @@ SCHEDULES(X)
 
 /* The least power of two that reaches `wanted`, within bounds that are powers of two. */
 int schedule_power_of_two(int64_t wanted, int least, int most);
+/* The count, doubled or halved so many times, unless it would leave that range. */
+int schedule_scale(int count, int doublings, int least, int most);
 /* As many elements as make 16 bytes of the narrowest large tensor, and divide the extent. */
 int schedule_count_lanes(const Body *body, const Expr *extent, int most_lanes);
 /* How many blocks cover the extent, if each takes so much of it. */

@@ -135,6 +135,8 @@ static Geometry plan(const Group *group, int most_lanes) {
     const Body *body = group->body;
     Ir *ir = body->f->ir;
     Tile tile = choose_tile(group, most_lanes);
+    if (tile.order != TURNS_ADJACENT)
+        tile.turns = schedule_scale(tile.turns, group->doublings, 1, MAX_TURNS);
     int adjacent = turns_in(&tile, TURNS_ADJACENT);
     Geometry g = {tile.lanes,
                   .across = 1,
