@@ -113,6 +113,8 @@ class Observer:
     def _keys(self, mapping: Any, _: None) -> Any:
         if mapping is state.PYTREE_TYPES:
             return self._items(mapping, None)
+        if isinstance(mapping, set | frozenset):
+            raise Doubt("the order of a set of objects differs between processes")
         stored = list(dict.keys(mapping)) if isinstance(mapping, dict) else None
         return self.describer.exactly((list(mapping.keys()), stored))
 

@@ -101,6 +101,7 @@ class Saver(pickle.Pickler):
             or bool(outcomes.piece_in(value))
             or _is_importable(value)
             or _is_class_method(value)
+            or value is types.NoneType
         )
 
     def reducer_override(self, value: Any) -> Any:
