@@ -13,7 +13,10 @@ uint64_t table_hash(const void *key, size_t size) {
     uint64_t hash = size;
     for (size_t at = 0; at < size; at += sizeof(uint64_t)) {
         uint64_t word = 0;
-        memcpy(&word, (const char *)key + at, size - at < sizeof word ? size - at : sizeof word);
+        if (size - at >= sizeof word) /* a copy of a known size is one load */
+            memcpy(&word, (const char *)key + at, sizeof word);
+        else
+            memcpy(&word, (const char *)key + at, size - at);
         hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
         hash ^= hash >> 29;
     }
