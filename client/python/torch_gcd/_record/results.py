@@ -19,8 +19,14 @@ def _look(tree: Any, operands: list[Value]) -> Any:
     return tree.native and (tree.fake.dtype, tree.sizes, tree.strides, tree.offset)
 
 
+def _is_fixed(value: Value) -> bool:
+    """Though the inputs' sizes are, another may be a number that an earlier piece has read."""
+    numbers = (*value.sizes, *value.strides, value.offset)
+    return value.native and is_only_a_type(value.fake) and all(type(n) is int for n in numbers)
+
+
 class Results:
-    """For the ops that have rules, in a graph whose sizes are fixed."""
+    """For the ops that have rules, in a graph whose inputs have fixed sizes."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -30,7 +36,7 @@ class Results:
         """`recorded` are the same arguments, with a Value for each tensor."""
         operands: list[Value] = []
         key = op, _look(recorded, operands), torch.get_default_dtype()
-        if not (operands and all(x.native and is_only_a_type(x.fake) for x in operands)):
+        if not (operands and all(map(_is_fixed, operands))):
             return op(*args, **kwargs)
         if known := self._known.get(key):
             sharer = args[0] if op.is_view else None
@@ -38,6 +44,6 @@ class Results:
         result = op(*args, **kwargs)
         if is_only_a_type(result) and result is not args[0]:
             value = self._graph.new_value(result)
-            if value.native and op.is_view == any(x.storage == value.storage for x in operands):
+            if _is_fixed(value) and op.is_view == any(x.storage == value.storage for x in operands):
                 self._known[key] = value
         return result
