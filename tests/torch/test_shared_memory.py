@@ -179,3 +179,13 @@ def test_the_diagonals_of_inputs_at_several_offsets(shape, route, monkeypatch):
     stack, filling = rand(3, *shape), compiled(function, route)
     for layer in (0, 2, 1):
         compare(filling, function, stack[layer])
+
+
+@pytest.mark.parametrize("route", ["direct", "aot"])
+def test_as_strided_may_transpose_a_result_that_has_gaps(route):
+    def function(x):
+        y = (x.t() + 1)[1:].as_strided_scatter(x[0, :2], [2], [1], 3)
+        return y.as_strided(y.shape[::-1], y.stride()[::-1]) + 1
+
+    x = rand(3, 6)
+    assert torch.equal(compiled(function, route)(x), function(x))

@@ -67,6 +67,31 @@ Value *value_view(Ir *ir, Value *of, Node *node, Layout layout) {
     return make(ir, of, node, layout);
 }
 
+/* Whether `to` has the dimensions of `from`, in that order. */
+static bool find_order(const Layout *from, const Layout *to, Order *order) {
+    Axes taken = 0;
+    bool fits = from->sizes.rank == to->sizes.rank && from->offset == to->offset;
+    for (int k = 0; fits && k < to->sizes.rank; k++) {
+        int d = 0;
+        while (d < from->sizes.rank && (taken >> d & 1 || from->sizes.at[d] != to->sizes.at[k] ||
+                                        from->strides.at[d] != to->strides.at[k]))
+            d++;
+        fits = d < from->sizes.rank;
+        taken |= 1u << d;
+        order->at[k] = d;
+    }
+    return fits;
+}
+
+/* PyTorch works strides out as if no size were 0. */
+static bool is_dense_unless_empty(const Ir *ir, Dims sizes, const Dims *strides) {
+    if (dims_are_dense(&sizes, strides))
+        return true;
+    for (int d = 0; d < sizes.rank; d++)
+        sizes.at[d] = expr_max(ir_int(ir, 1), sizes.at[d]);
+    return dims_are_dense(&sizes, strides);
+}
+
 Value *value_strided(Ir *ir, Value *of, Layout layout) {
     const Layout *old = &of->layout;
     Storage *storage = of->storage;
@@ -76,6 +101,9 @@ Value *value_strided(Ir *ir, Value *of, Layout layout) {
     if (dims_equal(&layout.sizes, &old->sizes) && layout.offset == old->offset &&
         dims_same_layout(&layout.sizes, &layout.strides, &old->strides))
         return make(ir, of, value_read(ir, of), layout);
+    Order order = {0};
+    if (find_order(old, &layout, &order))
+        return make(ir, of, ir_permute(ir, value_read(ir, of), order), layout);
 
     const Expr *count = ir_numel(ir, all);
     if (expr_is(count, 0) && expr_is(dims_product(ir->algebra, &layout.sizes), 0))
@@ -85,7 +113,7 @@ Value *value_strided(Ir *ir, Value *of, Layout layout) {
     /* PyTorch's guards say more of symbolic sizes than their ranges do. */
     bool is_vouched = ir->session->options->hosted && (end->uses || count->uses) &&
                       layout.offset->max >= 0 && !expr_proves_lt(count, end);
-    if (!dims_are_dense(&all->sizes, &storage->strides) ||
+    if (!is_dense_unless_empty(ir, all->sizes, &storage->strides) ||
         !(is_vouched || (layout.offset->min >= 0 && expr_proves_le(end, count))))
         arena_fail(ir->arena, ERROR_UNSUPPORTED, "it views memory that may lie outside its tensor");
     Node *flat =
