@@ -56,13 +56,17 @@ static char *make_key(const Ir *ir, Offer offer) {
 }
 
 /* Picks that are too few or too large go round. */
+size_t choices_take_pick(const Ir *ir, Assembly *assembly, size_t count) {
+    const Options *options = ir->session->options;
+    return options->picks[assembly->picked++ % options->n_picks] % count;
+}
+
 size_t offer_settle(const Fusion *f, Assembly *assembly, Offer offer) {
     Ir *ir = f->ir;
-    const Options *options = ir->session->options;
     Artifact *artifact = assembly->artifact;
     Gcd__Choice *choice = offer.choice;
-    if (options->n_picks)
-        return options->picks[assembly->picked++ % options->n_picks] % choice->n_alternatives;
+    if (ir->session->options->n_picks)
+        return choices_take_pick(ir, assembly, choice->n_alternatives);
     choice->key = make_key(ir, offer);
     uint32_t number = 0;
     while (number < artifact->n_choices && strcmp(artifact->choices[number]->key, choice->key) != 0)

@@ -13,6 +13,8 @@ typedef struct {
 } Offer;
 
 bool choices_are_tuned(const Ir *ir);
+/* The winner's position among `count` alternatives, in a request that has picks. */
+size_t choices_take_pick(const Ir *ir, Assembly *assembly, size_t count);
 Offer offer_new(Ir *ir, const char *subject, const char *facts);
 /* Emits the group's kernel, if it is one. */
 Batch *offer_make_step(Ir *ir, Group *group);

@@ -35,7 +35,6 @@ static void open_walk(Emitter *e, const Segment *walk, bool is_backwards) {
         else
             line(e, "UNROLLED_BY(%d) for (index r = t; r < %s; r += %d) {", unrolled, steps,
                  g->along);
-
         return;
     }
     line(e, "%s for (int c = 0; c < %d; c++) {", emitter_unrolling(e->rolls_walks), g->chunks);
