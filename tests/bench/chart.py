@@ -25,11 +25,7 @@ def draw(results, path):
     kernels = results.get("kernels", {}).items()
     panels = [
         ("Cold start", start_ratios(results["starts"], "cold_added"), "{:.0f}x"),
-        (
-            "A later first step",
-            start_ratios(results["restarts"], "first_step"),
-            "{:.1f}x",
-        ),
+        ("A later first step", start_ratios(results["restarts"], "first_step"), "{:.1f}x"),
         ("Step", step_ratios(results["steps"]), "{:.2f}x"),
         (
             "Kernels",
