@@ -111,3 +111,15 @@ def test_a_nested_region_is_part_of_its_graph(how):
     counts = Counting()
     check_gradients(function, leaf(8, 16), leaf(24, 16), leaf(16, 24), **how)
     assert counts["direct"] == ("route" not in how)
+
+
+@pytest.mark.parametrize("is_joined", [False, True], ids=["apart", "joined"])
+def test_a_gated_result_is_not_saved(is_joined):
+    def function(x, up, down):
+        gate, value = (x @ up).chunk(2, 1) if is_joined else (x @ w for w in up.chunk(2, 1))
+        return (F.silu(gate) * value) @ down
+
+    args = leaf(40, 8), leaf(8, 128), leaf(64, 8)
+    check_gradients(function, *args)
+    saved = saved_by(direct(function), *args)
+    assert sum(t.numel() for t in saved if t.numel() > 1024) == 40 * 128

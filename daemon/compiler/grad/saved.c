@@ -1,7 +1,8 @@
 /* Chooses what forward saves, so that the fewest bytes move. A saved node costs a read in backward,
  * and a write unless forward has it in memory anyway. Backward computes the rest again, but never
- * what forward has in memory, nor a reduction or a step: so what it repeats is a part of one
- * forward kernel, and fuses as that did. In a region to recompute, it repeats all that it can.
+ * a reduction, a step, or what forward has in memory unless that is gated. So what it repeats is a
+ * part of one forward kernel, and fuses as that did. In a region to recompute, it repeats all that
+ * it can.
  *
  * Under a budget, costly work gets a price too, which falls until forward saves little enough.
  *
@@ -31,6 +32,23 @@ static void clone_exports(Ir *trial, Exports *to, const Exports *from, Node **tw
                        .strides = export->strides};
         PUSH(trial->arena, *to, arena_copy(trial->arena, &twin, sizeof twin));
     }
+}
+
+/* A product's result, or a view of one, at which the pointwise work starts; or NULL. */
+static const Node *find_product_beneath(const Node *x) {
+    while (ir_class(x) == CLASS_POINTWISE)
+        x = x->operands[x->count > 1 && x->operands[0]->op == OP_CONSTANT];
+    return x->location.base && x->location.base->op == OP_MATMUL ? x : NULL;
+}
+
+/* As SwiGLU's result is. Its gradient reads both factors, so making it again costs one write. */
+static bool is_gated(const Node *node) {
+    const Node *x = node->op == OP_CAST ? node->operands[0] : node;
+    if (x->op != OP_MUL)
+        return false;
+    const Node *gate = find_product_beneath(x->operands[0]),
+               *value = find_product_beneath(x->operands[1]);
+    return gate && value && gate != value;
 }
 
 /* Fuses a copy of forward, to learn what it would keep in memory if it saved nothing. */
@@ -88,7 +106,7 @@ static bool can_repeat(const Node *node) {
 static bool is_costly(const Node *node, bool stored) {
     OpClass class = ir_class(node);
     return class == CLASS_STEP || class == CLASS_MATRIX || class == CLASS_LOOP ||
-           node->op == OP_SCATTER || (stored && can_save(node));
+           node->op == OP_SCATTER || (stored && can_save(node) && !is_gated(node));
 }
 
 static int64_t elements_of(const Ir *ir, const Node *node) {
