@@ -48,6 +48,19 @@ DEVICE float f16_value(unsigned short bits) {
     return x;
 }
 
+// These two need sm_89.
+DEVICE unsigned char saturated_e4m3_bits(float x) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+}
+
+DEVICE unsigned char saturated_e5m2_bits(float x) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+}
+
 DEVICE float max_or_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;

@@ -29,6 +29,7 @@ compiler_sources = files(
   'fuse/rows.c',
   'fuse/scalars.c',
   'fuse/store.c',
+  'fuse/transposes.c',
   'fuse/weight.c',
   'gemm/cost.c',
   'gemm/epilogues.c',

@@ -67,14 +67,21 @@ def test_integers_and_constants_are_rounded(dtype):
 
 
 @each_float8
+def test_rounding_in_packs(dtype):
+    values = hard_to_round(dtype)
+    check_exactly(lambda x: x.to(dtype), torch.stack([values] * 8))
+
+
+@each_float8
 @each_way
-def test_scaling_a_matrix_in_both_layouts(dtype, how):
+@pytest.mark.parametrize("sizes", [(96, 160), (1032, 1048)], ids=["small", "tiled"])
+def test_scaling_a_matrix_in_both_layouts(dtype, sizes, how):
     def quantize(x):
         scale = torch.finfo(dtype).max / x.abs().max().float()
         y = (x.float() * scale).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
         return y, y.t().contiguous().t(), scale
 
-    check_exactly(quantize, rand(96, 160, dtype=torch.bfloat16), **how)
+    check_exactly(quantize, rand(*sizes, dtype=torch.bfloat16), **how)
 
 
 @each_float8

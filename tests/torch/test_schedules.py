@@ -246,3 +246,27 @@ def test_quick_functions_on_every_16_bit_number():
 def test_a_transpose_does_not_join_a_reduction_of_its_operand(graphs, daemon):
     check(lambda x: (x.T.contiguous(), (x * 2).amax(1)), rand(1024, 1024))
     assert launched(graphs, daemon) == ["row", "tile"]
+
+
+def both_ways(x):
+    y = x.sin()
+    return y, y.mT.contiguous()
+
+
+def both_ways_and_more(x):
+    y, turned = both_ways(x)
+    return y.flatten()[1:], turned * 2, turned, y + 1, y.amax(-1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1032, 1048), torch.bfloat16), ((5, 40, 5304), torch.float32)]
+)
+def test_one_kernel_stores_a_result_in_both_layouts(shape, dtype, graphs, daemon):
+    check(both_ways, rand(*shape, dtype=dtype))
+    assert launched(graphs, daemon) == ["tile"]
+    check(both_ways_and_more, rand(*shape, dtype=dtype))
+
+
+def test_a_transpose_shares_no_kernel_with_another_reader(graphs, daemon):
+    check(lambda x: (x.T.contiguous(), x * 2), rand(1024, 1024))
+    assert len(launched(graphs, daemon)) == 2

@@ -104,9 +104,10 @@ void emit_definition(Emitter *e, const Scalar *scalar);
 void emit_store(Emitter *e, const Member *member, const Access *access);
 /* Declares the arrays that outlive the segment, and starts its reductions. It precedes the loop. */
 void emit_declarations(Emitter *e, const Segment *segment);
-/* Reads each transposed tensor in packs that run across the turns `c`, one for each lane. It
- * precedes the loop. */
-void emit_squares(Emitter *e, const Segment *walk);
+/* These stand around the loop over the turns `c`. They read and write each transposed tensor in
+ * packs that run across the turns, one for each lane. */
+void emit_start_of_squares(Emitter *e, const Segment *walk);
+void emit_end_of_squares(Emitter *e, const Segment *walk);
 /* The segment's loads, scalars and stores, for one value of the variables. */
 void emit_work(Emitter *e, const Segment *segment, const Access *access);
 size_t emitter_member_number(const Emitter *e, const Member *member);
@@ -136,6 +137,7 @@ Span emitter_find_span(const Emitter *e, const Scalar *load);
 const Expr *emitter_store_address(const Emitter *e, const Member *member);
 /* The address of turn 0, if each lane's adjacent turns make one aligned access; else NULL. */
 const Expr *emitter_turns_address(const Emitter *e, const Scalar *load);
+const Expr *emitter_turns_store_address(const Emitter *e, const Member *member);
 bool emitter_is_aligned(const Emitter *e, const Node *node);
 bool emitter_has_packs(const Emitter *e);
 
@@ -162,6 +164,8 @@ const char *spell_name(Emitter *e, const Scalar *scalar);
  */
 const char *spell_subscripts(const Emitter *e, const Scalar *scalar, bool extents);
 const char *spell_use(Emitter *e, const Scalar *scalar);
+/* For put(), which itself rounds to an 8-bit float. It follows the value's definition. */
+const char *spell_for_storing(Emitter *e, const Scalar *value);
 /* A quicker form of its op, as in ir/ops.h, if there is one and the body may use it; else NULL. */
 const char *spell_roughly(const Emitter *e, const Scalar *scalar);
 const char *spell_definition(Emitter *e, const Scalar *scalar);

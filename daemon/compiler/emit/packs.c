@@ -59,6 +59,13 @@ const Expr *emitter_store_address(const Emitter *e, const Member *member) {
     return member->is_term ? NULL : emitter_pack_address(e, member->node, member->address, NULL);
 }
 
+const Expr *emitter_turns_store_address(const Emitter *e, const Member *member) {
+    bool is_square =
+        e->body->f->of[member->node->id].is_crosswise && (member->address->uses & USES_LANE);
+    return is_square ? find_pack(e, member->node, member->address, NULL, e->geometry.c, USES_STEP)
+                     : NULL;
+}
+
 bool emitter_has_packs(const Emitter *e) {
     EACH (scalar, e->body->scalars)
         if (scalar->kind == SCALAR_LOAD &&

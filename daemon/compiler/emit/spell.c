@@ -191,14 +191,26 @@ static const char *spell_small_integer(Emitter *e, const Scalar *x) {
     return FORMAT(e, "float_of_small(%s)", spell_use(e, x));
 }
 
+static bool saturates(const Emitter *e, DType to) {
+    return to == E4M3 && e->ir->session->graph->saturating_e4m3;
+}
+
+const char *spell_for_storing(Emitter *e, const Scalar *value) {
+    if (value->kind != SCALAR_OP || value->op != OP_CAST || !dtype_is_float8(value->dtype) ||
+        !(value->uses & USES_LANE) || e->placements[value->id].kept)
+        return spell_use(e, value);
+    return FORMAT(e, "%s(%s)",
+                  value->dtype == E4M3 && !saturates(e, E4M3) ? "nan_beyond_e4m3" : "float",
+                  spell_use(e, value->operands[0]));
+}
+
 static const char *spell_cast(Emitter *e, const Scalar *scalar) {
     DType from = scalar->operands[0]->dtype, to = scalar->dtype;
     const char *x = spell_use(e, scalar->operands[0]);
     if (dtype_widened(to) != to) {
-        bool saturates = to == E4M3 && e->ir->session->graph->saturating_e4m3;
         return scalar_is_exact_in(scalar->operands[0], to)
                    ? x
-                   : FORMAT(e, "%s_to_%s(%s)", saturates ? "saturate" : "round",
+                   : FORMAT(e, "%s_to_%s(%s)", saturates(e, to) ? "saturate" : "round",
                             dtype_info(to)->name, x);
     }
     if (to == dtype_widened(from))

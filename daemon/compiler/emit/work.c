@@ -74,9 +74,27 @@ static void load_square(Emitter *e, const Scalar *scalar) {
     line(e, "}");
 }
 
-void emit_squares(Emitter *e, const Segment *walk) {
+void emit_start_of_squares(Emitter *e, const Segment *walk) {
+    int side = e->geometry.lanes;
     EACH (scalar, walk->scalars)
         load_square(e, scalar);
+    EACH (member, walk->stores)
+        if (emitter_turns_store_address(e, member))
+            line(e, "Pack<%s, %d> out%zu_square[%d];", spell_stored_type(member->node->dtype), side,
+                 emitter_member_number(e, member), side);
+}
+
+void emit_end_of_squares(Emitter *e, const Segment *walk) {
+    EACH (member, walk->stores) {
+        const Expr *first = emitter_turns_store_address(e, member);
+        if (!first)
+            continue;
+        const char *buffer = spell_buffer(e, member->node, true, true);
+        open_lanes(e, false);
+        line(e, "store_pack(%s, %s, out%zu_square[l]);", buffer, spell_index(e, first),
+             emitter_member_number(e, member));
+        line(e, "}");
+    }
 }
 
 static const char *spell_guard(const Emitter *e, const Access *access) {
@@ -102,9 +120,13 @@ static const char *spell_writer(const Emitter *e, const Node *node) {
 }
 
 void emit_store(Emitter *e, const Member *member, const Access *access) {
-    const char *value = spell_use(e, member->value);
     if (member->is_term) {
-        access->add_term(e, member, value);
+        access->add_term(e, member, spell_use(e, member->value));
+        return;
+    }
+    const char *value = spell_for_storing(e, member->value);
+    if (emitter_turns_store_address(e, member)) {
+        line(e, "put(out%zu_square[l], c, %s);", emitter_member_number(e, member), value);
         return;
     }
     if (emitter_store_address(e, member)) {

@@ -14,6 +14,7 @@ enum {
     USES_OTHERS = USES_CALLER << 2, /* needs an element of a member that another thread computes */
 };
 
+enum { MAX_LANES = 8 };             /* elements that a thread takes at once */
 enum { LONGEST_ON_CHIP = 1 << 14 }; /* two such rows fit in a processor: one loads, one computes */
 
 typedef enum {

@@ -80,9 +80,12 @@ static bool add_at(Body *b, Member member, const Dims *index) {
 }
 
 static bool add_computed(Body *b, Member member, const Expr *position) {
+    Node *node = member.node;
+    const Dims *strides =
+        b->f->of[node->id].is_crosswise ? &node->operands[0]->location.strides : &node->strides;
     Dims index;
-    index_split(&index, position, &member.node->sizes, ir_order(member.node), ~0u);
-    member.value = body_compute(b, member.node, &index, NULL);
+    index_split(&index, position, &node->sizes, order_of(&node->sizes, strides), ~0u);
+    member.value = body_compute(b, node, &index, NULL);
     return add_at(b, member, &index);
 }
 

@@ -13,7 +13,6 @@ enum {
     RECENT_GROUPS = 8,
     MAX_MEMBERS = 48,
     MAX_SCALARS = 2000,
-    LEAST_TRANSPOSED = 1 << 20, /* elements */
 };
 
 bool group_is_kernel(const Group *group) {
@@ -100,6 +99,13 @@ static const char *try_joining(Fusion *f, Group *group, Node *node) {
     return NULL;
 }
 
+static const char *try_following(Fusion *f, Group *source, Node *node) {
+    f->of[node->id].is_crosswise = fusion_copies_crosswise(f, source, node);
+    const char *why = try_joining(f, source, node);
+    f->of[node->id].is_crosswise &= !why;
+    return why;
+}
+
 static bool is_single(const Fusion *f, const Node *node) {
     return expr_is(ir_numel(f->ir, node), 1);
 }
@@ -118,26 +124,18 @@ static bool shares_a_read(const Fusion *f, const Group *group, const Node *node)
     return false;
 }
 
-/* Only a kernel without a loop can transpose in tiles, which is worth more than a shared read. */
-static bool spoils_tiles(const Fusion *f, const Group *group, Node *node) {
-    if (!group_is_kernel(group) || group_has_matrix(group) || scatters(node) ||
-        needs_rows(f->ir, node) == (group->anchor != NULL))
-        return false;
-    Body *plain = group->anchor ? body_new(f, node) : group->body;
-    return expr_hint(plain->rows) >= LEAST_TRANSPOSED &&
-           (!group->anchor || body_add(plain, node)) && body_find_transposed(plain);
-}
-
 static bool joins_as_sibling(Fusion *f, Group *group, Node *node) {
-    return !spoils_tiles(f, group, node) && !try_joining(f, group, node);
+    return !fusion_spoils_tiles(f, group, node) && !fusion_reads_the_other_way(f, group, node) &&
+           !try_joining(f, group, node);
 }
 
 /* A node that moves far ahead holds memory for longer, so it never passes a step to do so. */
 static Group *find_group(Fusion *f, Node *node, int earliest, const char **apart) {
     Group *source = earliest >= 0 ? f->groups.at[earliest] : NULL;
-    if (source && !source->anchor && source->members.count > 1 && spoils_tiles(f, source, node))
+    if (source && !source->anchor && source->members.count > 1 &&
+        fusion_spoils_tiles(f, source, node))
         *apart = "the kernel that it follows transposes";
-    else if (source && !(*apart = try_joining(f, source, node)))
+    else if (source && !(*apart = try_following(f, source, node)))
         return source;
     int oldest = (int)f->groups.count - RECENT_GROUPS;
     for (int i = (int)f->groups.count - 1; i > earliest && i >= oldest; i--)

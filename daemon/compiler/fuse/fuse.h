@@ -20,3 +20,12 @@ bool fusion_may_run_at(const Fusion *f, const Group *group, int position, const 
 void fusion_note_accesses(const Fusion *f, const Node *member, int *last_accesses);
 void fusion_verify(const Fusion *f);
 void fusion_print(Text *text, const Fusion *f);
+
+/* transposes.c */
+
+/* Whether one of the two transposes, and the other has a loop. */
+bool fusion_spoils_tiles(const Fusion *f, const Group *group, Node *node);
+/* Whether just one of them transposes, so that they have no load in common. */
+bool fusion_reads_the_other_way(const Fusion *f, const Group *group, Node *node);
+/* Whether the node transposes a member, and a tile could store both in packs. */
+bool fusion_copies_crosswise(const Fusion *f, const Group *group, const Node *node);

@@ -32,11 +32,12 @@ static inline bool group_has_matrix(const Group *group) {
 
 typedef struct {
     bool stored;
-    bool escapes;  /* something outside its group reads it, so it needs a buffer */
-    bool on_chip;  /* it escapes from a prologue, into each block's shared memory */
-    bool returned; /* an output lies in it */
-    Nodes reads;   /* the stored nodes that computing it needs */
-    Group *group;  /* if it is stored; NULL for an input */
+    bool escapes;      /* something outside its group reads it, so it needs a buffer */
+    bool on_chip;      /* it escapes from a prologue, into each block's shared memory */
+    bool returned;     /* an output lies in it */
+    bool is_crosswise; /* a copy that takes its elements in its operand's order */
+    Nodes reads;       /* the stored nodes that computing it needs */
+    Group *group;      /* if it is stored; NULL for an input */
     Group *last_reader;
     Node *donor; /* whose buffer it takes over, element by element; or NULL */
 } NodeFacts;

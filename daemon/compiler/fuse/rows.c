@@ -29,5 +29,8 @@ const Expr *body_find_transposed(const Body *body) {
         if (length)
             return length;
     }
+    EACH (member, body->members)
+        if (body->f->of[member->node->id].is_crosswise)
+            return find_transposed(body, member->address);
     return NULL;
 }

@@ -33,7 +33,7 @@ static bool follows_in_step(const Fusion *f, const Group *group, const Node *pro
         return false;
     bool stores = false;
     EACH (member, group->members) {
-        if (scatters(member) || member->op == OP_WRITE)
+        if (scatters(member) || member->op == OP_WRITE || f->of[member->id].is_crosswise)
             return false;
         stores |= f->of[member->id].escapes;
     }

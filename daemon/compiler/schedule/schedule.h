@@ -3,7 +3,7 @@
 
 #include "daemon/compiler/emit/emitter.h"
 
-enum { WARP = 32, MAX_LANES = 8 };
+enum { WARP = 32 };
 
 /* `most_lanes` bounds the elements that a thread takes at once. */
 typedef struct {

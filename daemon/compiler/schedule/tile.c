@@ -224,12 +224,13 @@ static const Expr *emit(Emitter *e) {
     emit_declarations(e, &phase->once);
     emit_work(e, &phase->once, &(Access){0});
 
-    emit_squares(e, &phase->walk);
+    emit_start_of_squares(e, &phase->walk);
     line(e, "%s for (int c = 0; c < %d; c++) {", emitter_unrolling(e->rolls_walks), tile->turns);
     if (tile->order != TURNS_ADJACENT)
         define_coordinate(e, tile->order == TURNS_ALONG, tile->turns);
     emit_work(e, &phase->walk, &(Access){0});
     line(e, "}");
+    emit_end_of_squares(e, &phase->walk);
 
     const Expr *across = schedule_count_blocks(g->rows, g->across * turns_in(tile, TURNS_ACROSS));
     return expr_mul(across, count_tiles_along(g));
