@@ -351,6 +351,14 @@ def test_verify_reports_a_difference(run, tmp_path):
     assert not entries(tmp_path)
 
 
+def test_verify_passes_a_guard_that_only_the_first_trace_of_a_process_has(run, tmp_path):
+    body = "x + torch.utils._pytree.tree_is_leaf(x)"
+    write_program(tmp_path, returning(body))
+    run()
+    then = f"torch.compile(lambda x: {body}, backend='eager')(x)"
+    assert frames(run(then=then, GCD_RESTORE="verify")) == (1, 1)
+
+
 def _flip_a_bit(file):
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1

@@ -64,7 +64,7 @@ def _summary(body: Body, sources: list[str], trace: Trace) -> dict[str, bytes]:
         return made_up.sub("a global", repr(value))
 
     constants = [Describer().roughly(constant) for constant in code.co_consts]
-    checks = {plain((check.source.name, check.kind)) for check in guards.checks}
+    checks = {plain((c.source.name, c.kind)) for c in guards.checks if not c.is_incidental}
     return {
         "bytecode": digest(plain((code.co_code, code.co_names, constants))),
         "graphs": digest(sources),

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch._dynamo import guards as dynamo
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
+from torch._dynamo.source import ImportSource
 from torch._guards import Guard, GuardsSet
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, _ShapeGuardsHelper
 from torch.utils._ordered_set import OrderedSet
@@ -60,6 +61,12 @@ class Check(NamedTuple):
         if kind == "TENSOR_MATCH" and dynamo.match_on_id_for_tensor(guard):
             kind, arguments = "ID_MATCH", {}
         return Check(guard.originating_source, kind, arguments)
+
+    @property
+    def is_incidental(self) -> bool:
+        """Dynamo guards a module that it imports for itself when it makes the source, and it makes
+        some of those once for a whole process."""
+        return type(self.source) is ImportSource
 
     def subjects(self) -> list[tuple[Source, Any]]:
         """Each source that it looks at, with the key or the attribute that it asks for."""
