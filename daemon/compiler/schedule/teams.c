@@ -18,23 +18,12 @@ const Expr *teams_take_rows(Emitter *e, TeamOrder order) {
     return schedule_count_blocks(g->rows, g->across);
 }
 
-/* A row that is too long for registers may be too long for the caches, which then have its end. A
- * team of several warps meets at a barrier between walks, so any thread may take any element. */
-static bool turns_back(const Emitter *e, size_t phase) {
-    return phase % 2 && e->geometry.along > WARP && expr_hint(e->body->length) > LONGEST_ON_CHIP;
-}
-
-static void open_walk(Emitter *e, const Segment *walk, bool is_backwards) {
+static void open_walk(Emitter *e, const Segment *walk) {
     const Geometry *g = &e->geometry;
     const char *steps = spell_index(e, g->steps);
     if (!g->chunks) {
-        int unrolled = emitter_count_unrolled(e, walk);
-        if (is_backwards)
-            line(e, "UNROLLED_BY(%d) for (index r = %s - 1 - t; r >= 0; r -= %d) {", unrolled,
-                 steps, g->along);
-        else
-            line(e, "UNROLLED_BY(%d) for (index r = t; r < %s; r += %d) {", unrolled, steps,
-                 g->along);
+        line(e, "UNROLLED_BY(%d) for (index r = t; r < %s; r += %d) {",
+             emitter_count_unrolled(e, walk), steps, g->along);
         return;
     }
     line(e, "%s for (int c = 0; c < %d; c++) {", emitter_unrolling(e->rolls_walks), g->chunks);
@@ -63,7 +52,7 @@ void teams_emit_phases(Emitter *e, TeamOrder order, Access access) {
             continue;
         access.guard = "live";
         emit_declarations(e, walk);
-        open_walk(e, walk, turns_back(e, phase_at));
+        open_walk(e, walk);
         emit_work(e, walk, &access);
         line(e, "}");
         EACH (total, walk->reductions)
