@@ -96,8 +96,9 @@ static bool suits(const Head *h, const bool *is_active) {
     bool may_round = graph->reduced_precision_sums || graph->reduced_precision_bf16_sums;
     return expr_is(size[0], 1) && expr_is_constant(size[1]) && count_chunks(h) > 1 &&
            logits->sizes.at[0] == size[1] && expr_is_constant(size[2]) &&
-           size[2]->min / LEAST_GROWTH >= depth->max && !product->region && !h->loss->region &&
-           is_active[product->id] == h->has_gradient && has_range(h, product) &&
+           size[2]->min <= NARROW_LIMIT && size[2]->min / LEAST_GROWTH >= depth->max &&
+           !product->region && !h->loss->region && is_active[product->id] == h->has_gradient &&
+           has_range(h, product) &&
            (product->dtype != BF16 || may_round || !is_active[product->operands[1]->id]);
 }
 
@@ -144,8 +145,9 @@ static void add_chunk(Head *h, const Expr *first, const Expr *count) {
         ir_matmul(ir, features, operands[1], h->product->count > 2 ? operands[2] : NULL);
     Node *rows =
         ir_slice(ir, ir_squeeze(ir, product, 1), 1, zero, of[ENTROPY_LOGITS]->sizes.at[1], one);
-    Node *logits = repeat_steps(h, rows),
-         *is_named = op2(h, OP_EQ, ir_iota(ir, rows->sizes, 1), own[ENTROPY_TARGET]);
+    Node *logits = repeat_steps(h, rows);
+    Node *is_named =
+        op2(h, OP_EQ, cast(h, ir_iota(ir, rows->sizes, 1), I32), cast(h, own[ENTROPY_TARGET], I32));
 
     Node *shifted = op2(h, OP_SUB, logits, ir_reduce(ir, OP_MAX, logits, 2));
     Op exp = logits->dtype == F32 ? OP_QUICK_EXP : OP_EXP;
