@@ -248,6 +248,15 @@ def test_a_transpose_does_not_join_a_reduction_of_its_operand(graphs, daemon):
     assert launched(graphs, daemon) == ["row", "tile"]
 
 
+def test_a_greatest_magnitude_is_sought_once_for_two_shapes(graphs, daemon):
+    def function(x):
+        return x.abs().max() + x.view(1, -1, 8).abs().amax((1, 2))
+
+    check(function, rand(4, 6, 8, dtype=torch.bfloat16))
+    assert shown(graphs, daemon).count("reduce_threads<") == 1
+    check_gradients(function, leaf(4, 6, 8))
+
+
 def both_ways(x):
     y = x.sin()
     return y, y.mT.contiguous()

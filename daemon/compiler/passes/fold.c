@@ -145,6 +145,24 @@ static Node *fold_view(Ir *ir, const Node *node) {
                    map_compose(node->with.map, source->with.map));
 }
 
+/* The same elements as they were before a reshape, or NULL. */
+static Node *before_reshape(Ir *ir, const Node *x) {
+    if (x->op == OP_RESHAPE)
+        return x->operands[0];
+    Node *earlier = x->op == OP_CAST || x->op == OP_ABS ? before_reshape(ir, x->operands[0]) : NULL;
+    return !earlier           ? NULL
+           : x->op == OP_CAST ? ir_cast(ir, earlier, x->dtype)
+                              : ir_pointwise(ir, OP_ABS, earlier, NULL, NULL);
+}
+
+/* Training in float8 seeks each tensor's greatest magnitude in two shapes. */
+static Node *fold_maximum(Ir *ir, const Node *node) {
+    bool is_of_all = node->with.combiner == OP_MAX && expr_is(ir_numel(ir, node), 1);
+    Node *x = is_of_all ? before_reshape(ir, node->operands[0]) : NULL;
+    return x ? ir_reshape(ir, ir_reduce(ir, OP_MAX, x, axes_all(x->sizes.rank)), node->sizes)
+             : NULL;
+}
+
 static Node *simplify(Ir *ir, const Node *node) {
     OpClass class = ir_class(node);
     if (class == CLASS_MEMORY || class == CLASS_STORE || class == CLASS_SOURCE || !node->dtype ||
@@ -155,6 +173,8 @@ static Node *simplify(Ir *ir, const Node *node) {
     if (node->op == OP_REDUCE && expr_is(ir_numel(ir, node->operands[0]), 0))
         return ir_constant(ir, node->dtype, node->sizes,
                            op_identity(node->with.combiner, node->dtype));
+    if (node->op == OP_REDUCE)
+        return fold_maximum(ir, node);
     return class == CLASS_POINTWISE ? fold_pointwise(ir, node)
            : class == CLASS_VIEW    ? fold_view(ir, node)
                                     : NULL;
