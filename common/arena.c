@@ -123,10 +123,13 @@ void *arena_copy(Arena *arena, const void *data, size_t size) {
 }
 
 char *arena_format(Arena *arena, const char *format, ...) {
+    char start[256];
     va_list args;
     va_start(args, format);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, args) + 1;
+    size_t size = (size_t)vsnprintf(start, sizeof start, format, args) + 1;
     va_end(args);
+    if (size <= sizeof start)
+        return arena_copy(arena, start, size);
     char *string = arena_alloc(arena, size, 1);
     va_start(args, format);
     vsnprintf(string, size, format, args);

@@ -39,7 +39,10 @@ const Expr *expr_of_term(Algebra *algebra, Term term) {
 }
 
 const Expr *expr_int(Algebra *algebra, int64_t value) {
-    return expr_of_term(algebra, (Term){value, product_of(algebra, NULL, 0)});
+    const Expr **recent = &algebra->recent[(uint64_t)value % RECENT_INTEGERS];
+    if (!*recent || (*recent)->min != value)
+        *recent = expr_of_term(algebra, (Term){value, product_of(algebra, NULL, 0)});
+    return *recent;
 }
 
 static const Expr *of_new_atom(Algebra *algebra, Atom atom) {
@@ -128,7 +131,8 @@ const Expr *expr_mul(const Expr *a, const Expr *b) {
     for (int i = 0; i < a->count; i++) {
         for (int j = 0; j < b->count; j++) {
             Term term = multiply(a->algebra, a->terms[i], b->terms[j]);
-            const Expr *part = expr_of_term(a->algebra, term);
+            const Expr *part = term.product->degree ? expr_of_term(a->algebra, term)
+                                                    : expr_int(a->algebra, term.factor);
             sum = sum ? expr_add(sum, part) : part;
         }
     }

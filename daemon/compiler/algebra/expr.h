@@ -11,9 +11,12 @@
 
 typedef struct Expr Expr;
 
+enum { RECENT_INTEGERS = 251 };
+
 typedef struct {
     Arena *arena;
     Table exprs, products, atoms;
+    const struct Expr *recent[RECENT_INTEGERS]; /* by their remainders; most sizes are among them */
     int atom_count;
 } Algebra;
 
