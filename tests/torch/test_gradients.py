@@ -104,6 +104,12 @@ def test_symbolic_sizes(name):
     )
 
 
+@pytest.mark.parametrize("order", [torch.inf, -torch.inf])
+def test_an_infinite_norm_gives_its_gradient_to_a_nan(order):
+    x = tensor([[1, torch.nan, -3], [2, -2, 1], [-torch.inf, 0, 1]], torch.float64)
+    check_gradients(lambda x: torch.linalg.vector_norm(x, order, 1), x.requires_grad_())
+
+
 def test_clamps_at_their_bounds():
     def function(x):
         return x.clamp(-1, 2), x.clamp(max=1) * 2, x.clamp_min(0) * 4, x.clamp(1, 1) * 8

@@ -60,16 +60,21 @@ static Node *mean(CallSite *s) {
     return finish(s, r, ir_mean(s->ir, arg_operand(s, 0, dtype), r.axes), dtype);
 }
 
-/* Equal values share the gradient. So do NaNs, where the op reduces a whole tensor. */
+/* Equal values share its gradient, as they do the primitive's, and so do NaNs. */
+static Node *extreme_or_nan(CallSite *s, Op op, Node *x, Axes axes) {
+    Node *best = ir_reduce(s->ir, op, x, axes);
+    if (!s->lineage)
+        return best;
+    Node *tied = cast(s, op2(s, OP_OR, op2(s, OP_EQ, x, best), op2(s, OP_NE, x, x)), x->dtype);
+    return site_slope(s, best, x, op2(s, OP_DIV, tied, ir_reduce(s->ir, OP_ADD, tied, axes)), NULL);
+}
+
 static Node *extreme(CallSite *s) {
     Reduction r = read_reduction(s, 1, 2);
     require_elements(s, r);
-    Node *x = widen(s, r.x), *best = ir_reduce(s->ir, s->rule->op, x, r.axes);
-    if (s->lineage && (s->rule->variant & WHOLE)) {
-        Node *tied = op2(s, OP_OR, op2(s, OP_EQ, x, best), op2(s, OP_NE, x, x));
-        Node *ties = ir_reduce(s->ir, OP_ADD, cast(s, tied, x->dtype), r.axes);
-        best = site_slope(s, best, x, op2(s, OP_DIV, cast(s, tied, x->dtype), ties), NULL);
-    }
+    Node *x = widen(s, r.x);
+    Node *best = s->rule->variant & WHOLE ? extreme_or_nan(s, s->rule->op, x, r.axes)
+                                          : ir_reduce(s->ir, s->rule->op, x, r.axes);
     return finish(s, r, best, r.x->dtype);
 }
 
@@ -161,7 +166,7 @@ static Node *vector_norm(CallSite *s) {
     if (order == 0 && s->lineage)
         UNSUPPORTED(s, "a count of elements has no gradient");
     if (isinf(order))
-        result = ir_reduce(s->ir, order > 0 ? OP_MAX : OP_MIN, size, r.axes);
+        result = extreme_or_nan(s, order > 0 ? OP_MAX : OP_MIN, size, r.axes);
     else if (order == 0 || order == 1)
         result =
             ir_reduce(s->ir, OP_ADD, order ? size : cast(s, opk(s, OP_NE, x, 0), x->dtype), r.axes);
