@@ -44,16 +44,12 @@ DEVICE float round_magnitude(float x, float unit, float least_normal) {
     return (fabsf(x) + large) - large;
 }
 
-DEVICE float saturate_to_e4m3(float x) {
-    return copysignf(round_magnitude(min_or_nan(fabsf(x), 448), 0x1p-3f, 0x1p-6f), x);
-}
-
-DEVICE float nan_beyond_e4m3(float x) {
-    return fabsf(x) > 464 ? NOT_A_NUMBER : x;
-}
-
 DEVICE float round_to_e4m3(float x) {
-    return saturate_to_e4m3(nan_beyond_e4m3(x));
+    return copysignf(fabsf(x) > 464 ? NOT_A_NUMBER : round_magnitude(x, 0x1p-3f, 0x1p-6f), x);
+}
+
+DEVICE float clamp_to_e4m3(float x) {
+    return copysignf(min_or_nan(fabsf(x), 448), x);
 }
 
 DEVICE float round_to_e5m2(float x) {
@@ -109,14 +105,14 @@ DEVICE void put(bf16 &place, float x) {
     place.bits = (unsigned short)(bits_of_float(x) >> 16);
 }
 
-// These two round, the second as saturate_to_e4m3() does.
+// These two round. After the greatest finite number comes an infinity, or in an e4m3 NaN.
 #if __CUDA_ARCH__ >= 890
 DEVICE void put(e5m2 &place, float x) {
     place.bits = saturated_e5m2_bits(x) + (fabsf(x) >= 61440);
 }
 
 DEVICE void put(e4m3 &place, float x) {
-    place.bits = saturated_e4m3_bits(x);
+    place.bits = saturated_e4m3_bits(x) + (fabsf(x) > 464);
 }
 #else
 DEVICE void put(e5m2 &place, float x) {
@@ -124,7 +120,7 @@ DEVICE void put(e5m2 &place, float x) {
 }
 
 DEVICE void put(e4m3 &place, float x) {
-    const unsigned half = f16_bits(saturate_to_e4m3(x) * 0x1p-8f);
+    const unsigned half = f16_bits(round_to_e4m3(x) * 0x1p-8f);
     place.bits = u8((half >> 8 & 0x80) | (half >> 7 & 0x7f));
 }
 #endif

@@ -68,8 +68,11 @@ def test_integers_and_constants_are_rounded(dtype):
 
 @each_float8
 def test_rounding_in_packs(dtype):
-    values = hard_to_round(dtype)
-    check_exactly(lambda x: x.to(dtype), torch.stack([values] * 8))
+    """A number that overflows keeps its sign."""
+    x = torch.stack([hard_to_round(dtype).nan_to_num(0, torch.inf, -torch.inf)] * 8)
+    got = whole(lambda x: x.to(dtype))(x)
+    assert torch.equal(got.view(torch.uint8), x.to(dtype).view(torch.uint8))
+    check_exactly(lambda x: x.to(dtype), torch.stack([hard_to_round(dtype)] * 8))
 
 
 @each_float8

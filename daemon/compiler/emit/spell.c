@@ -191,28 +191,27 @@ static const char *spell_small_integer(Emitter *e, const Scalar *x) {
     return FORMAT(e, "float_of_small(%s)", spell_use(e, x));
 }
 
-static bool saturates(const Emitter *e, DType to) {
-    return to == E4M3 && e->ir->session->graph->saturating_e4m3;
+/* What a cast to a narrow float rounds. */
+static const char *spell_unrounded(Emitter *e, const Scalar *cast) {
+    const char *x = spell_use(e, cast->operands[0]);
+    bool saturates = cast->dtype == E4M3 && e->ir->session->graph->saturating_e4m3;
+    return saturates ? FORMAT(e, "clamp_to_e4m3(%s)", x) : x;
 }
 
 const char *spell_for_storing(Emitter *e, const Scalar *value) {
-    if (value->kind != SCALAR_OP || value->op != OP_CAST || !dtype_is_float8(value->dtype) ||
-        !(value->uses & USES_LANE) || e->placements[value->id].kept)
-        return spell_use(e, value);
-    return FORMAT(e, "%s(%s)",
-                  value->dtype == E4M3 && !saturates(e, E4M3) ? "nan_beyond_e4m3" : "float",
-                  spell_use(e, value->operands[0]));
+    bool is_rounded_by_put = value->kind == SCALAR_OP && value->op == OP_CAST &&
+                             dtype_is_float8(value->dtype) && (value->uses & USES_LANE) &&
+                             !e->placements[value->id].kept;
+    return is_rounded_by_put ? spell_unrounded(e, value) : spell_use(e, value);
 }
 
 static const char *spell_cast(Emitter *e, const Scalar *scalar) {
     DType from = scalar->operands[0]->dtype, to = scalar->dtype;
     const char *x = spell_use(e, scalar->operands[0]);
-    if (dtype_widened(to) != to) {
+    if (dtype_widened(to) != to)
         return scalar_is_exact_in(scalar->operands[0], to)
                    ? x
-                   : FORMAT(e, "%s_to_%s(%s)", saturates(e, to) ? "saturate" : "round",
-                            dtype_info(to)->name, x);
-    }
+                   : FORMAT(e, "round_to_%s(%s)", dtype_info(to)->name, spell_unrounded(e, scalar));
     if (to == dtype_widened(from))
         return x;
     if (to == F32 && !dtype_is_float(from) && e->kernel->headers[0] &&
