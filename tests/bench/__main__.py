@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -76,6 +77,7 @@ def prepare(name, side, options, company=1):
             torch._C._cuda_clearCublasWorkspaces()
         if company > 1:
             torch.cuda.empty_cache()
+    gc.collect()  # or what the imports have left may fall due in any side's first step
     return Measurement(workload, side, options.dynamic)
 
 
