@@ -7,8 +7,8 @@
 #include "daemon/toolchain/compilers.h"
 
 /* Without contraction a value does not depend on what it was fused with. NVRTC's own cache would
- * load the driver, which the daemon does without. */
-const char nvrtc_flags[] = "--std=c++17 --fmad=false -default-device -w --no-cache";
+ * load the driver, which the daemon does without. The last two came with NVRTC 12.4 and 12.9. */
+const char nvrtc_flags[] = "--std=c++17 --fmad=false -default-device -w -minimal --no-cache";
 
 // clang-format off
 #define FUNCTIONS(X) \
@@ -24,7 +24,7 @@ struct Nvrtc {
 #define X(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
     FUNCTIONS(X)
 #undef X
-    bool has_cache;
+    int unknown_flags;                  /* at the end of nvrtc_flags */
     int capabilities[MAX_CAPABILITIES]; /* that it knows, in rising order; then zeros */
 };
 
@@ -52,7 +52,7 @@ Nvrtc *nvrtc_load(const Paths *paths, Error *error) {
     if (nvrtc->nvrtcGetNumSupportedArchs(&count) == NVRTC_SUCCESS && count <= MAX_CAPABILITIES)
         nvrtc->nvrtcGetSupportedArchs(nvrtc->capabilities);
     nvrtc->nvrtcVersion(&major, &minor);
-    nvrtc->has_cache = major * 10 + minor >= 129;
+    nvrtc->unknown_flags = (major * 10 + minor < 124) + (major * 10 + minor < 129);
     return nvrtc;
 }
 
@@ -104,7 +104,7 @@ bool nvrtc_build(const Nvrtc *nvrtc, const Target *target, const char *unit, Byt
     bool is_hoppers_own = strstr(unit, "wgmma."); /* no later card could run it */
     snprintf(flags, sizeof flags, "--gpu-architecture=%s_%d%s %s", is_ptx ? "compute" : "sm",
              capability, is_hoppers_own ? "a" : "", nvrtc_flags);
-    int count = flags_split(flags, options, 0) - !nvrtc->has_cache; /* --no-cache is the last */
+    int count = flags_split(flags, options, 0) - nvrtc->unknown_flags;
 
     nvrtcProgram program = NULL;
     nvrtcResult result = nvrtc->nvrtcCreateProgram(&program, unit, "prelude", 0, NULL, NULL);
