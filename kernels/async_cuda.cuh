@@ -70,6 +70,10 @@ DEVICE void copy_async(void *to, const void *from, bool wanted) {
         COPY("ca");
 }
 
+DEVICE void wait_for_own_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 // Returns what was there.
 DEVICE int count_up(int *counter) {
     return atomicAdd(counter, 1);

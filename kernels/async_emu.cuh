@@ -35,6 +35,13 @@ struct Copy {
         while (Copy *copy = from)
             from = copy->next, copy->next = to, to = copy;
     }
+
+    static void land(Copy *&list) {
+        for (Copy *copy; (copy = list); free(copy)) {
+            __builtin_memcpy(copy->to, copy->data, copy->bytes);
+            list = copy->next;
+        }
+    }
 };
 
 static thread_local Copy *own_copies[1024]; // by thread
@@ -64,10 +71,7 @@ struct Barrier {
     void wait(unsigned parity) {
         while (phase % 2 == parity)
             emu->await_change(emu, &phase);
-        for (Copy *copy; (copy = come); free(copy)) {
-            __builtin_memcpy(copy->to, copy->data, copy->bytes);
-            come = copy->next;
-        }
+        Copy::land(come);
     }
 };
 
@@ -76,6 +80,10 @@ void copy_async(void *to, const void *from, bool wanted) {
     typedef Pack<unsigned, BYTES / 4> Piece;
     const Piece piece = wanted ? *static_cast<const Piece *>(from) : Piece{};
     __builtin_memcpy(Copy::start(own_copies[threadIdx.x], to, BYTES), &piece, BYTES);
+}
+
+inline void wait_for_own_copies() {
+    Copy::land(own_copies[threadIdx.x]);
 }
 
 inline int count_up(int *counter) {

@@ -123,6 +123,7 @@ compiler_sources = files(
   'schedule/scan.c',
   'schedule/shape.c',
   'schedule/sort.c',
+  'schedule/stage.c',
   'schedule/teams.c',
   'schedule/tile.c',
   'session.c',

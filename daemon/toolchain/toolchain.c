@@ -57,6 +57,7 @@ static const Header headers[] = {
     {"hopper.cuh", source_hopper_cuda_cuh, source_hopper_emu_cuh},
     {"mma.cuh", source_mma_cuda_cuh, source_mma_emu_cuh},
     {"product.cuh", source_product_cuh},
+    {"stage.cuh", source_stage_cuh},
     {"stream.cuh", source_stream_cuh},
     {"tile.cuh", source_tile_cuh},
     {"tile_hopper.cuh", source_tile_hopper_cuh},

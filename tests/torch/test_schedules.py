@@ -33,6 +33,26 @@ def test_rows(rows, length, dtype):
     check(function, rand(rows, length, dtype=dtype), rand(length, dtype=dtype))
 
 
+# A function of two tensors, their shape, and how many of them it stages.
+STAGED = {
+    "packs of 4 bytes": (lambda x, y: x.softmax(-1), (133, 16386), 1),
+    "packs of 8 bytes": (lambda x, y: x.log_softmax(-1), (3, 16388), 1),
+    "two dtypes": (lambda x, y: F.layer_norm(x + y, x.shape[1:], y[0]), (3, 16392), 2),
+    "only most fits": (lambda x, y: (x * y.float()).softmax(-1), (3, 30000), 2),
+    "first read in a later phase": (lambda x, y: (x.softmax(-1) + y).softmax(-1), (3, 16392), 2),
+    "rows picked by a tensor": (lambda x, y: x[y[:, 0].argsort()].softmax(-1), (3, 16392), 1),
+    "in place": (lambda x, y: x.div_(x.abs().amax(-1, keepdim=True)), (3, 16392), 1),
+    "read once": (lambda x, y: x.sum(-1), (3, 16392), 0),
+}
+
+
+@pytest.mark.parametrize("name", STAGED)
+def test_long_rows_in_shared_memory(name, graphs, daemon):
+    function, shape, staged = STAGED[name]
+    check(function, rand(*shape, dtype=torch.bfloat16), rand(*shape, dtype=torch.float64))
+    assert shown(graphs, daemon).count("stage_pack(") == staged
+
+
 @pytest.mark.parametrize(("length", "columns", "dtype"), cases(COLUMNS, 2))
 def test_columns(length, columns, dtype):
     check(lambda x: (x.sum(0) + 1, x.softmax(0), x.argmin(0)), rand(length, columns, dtype=dtype))

@@ -39,6 +39,7 @@ typedef struct {
 typedef struct {
     const Segment *segment; /* the last that computes it */
     bool kept;              /* a later segment uses it */
+    bool is_staged;         /* a load that has a copy in shared memory */
     int number;             /* in its name; 0 until it has one */
     const char *held;       /* of a load that a Reader has fetched: where it is */
     int lane;               /* and which element of that, or -1 for the only one */
@@ -72,6 +73,7 @@ typedef struct {
 /* A schedule's say in how a segment reaches memory. Any of these may be NULL. */
 typedef struct {
     const char *guard; /* a condition in CUDA, without which the thread stores nothing */
+    void (*before_walk)(Emitter *e, const Segment *walk);
     /* Follows the load of a pack, which begins at element `first` of `buffer`. */
     void (*after_load)(Emitter *e, const Scalar *load, const char *buffer, const Expr *first);
     /* Stands for the store of a member that is a term. */

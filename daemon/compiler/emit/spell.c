@@ -214,7 +214,7 @@ static const char *spell_cast(Emitter *e, const Scalar *scalar) {
                    : FORMAT(e, "round_to_%s(%s)", dtype_info(to)->name, spell_unrounded(e, scalar));
     if (to == dtype_widened(from))
         return x;
-    if (to == F32 && !dtype_is_float(from) && e->kernel->headers[0] &&
+    if (to == F32 && !dtype_is_float(from) && from != BOOL && e->kernel->headers[0] &&
         scalar_integer_bound(scalar->operands[0]) < INT64_MAX)
         return spell_small_integer(e, scalar->operands[0]);
     /* PyTorch wraps a negative float into a u8, where CUDA would give 0. */

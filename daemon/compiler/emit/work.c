@@ -53,8 +53,13 @@ static void load_pack(Emitter *e, const Scalar *scalar, const Access *access) {
     const char *buffer = spell_buffer(e, scalar->source, false, true);
     const char *address = spell_index(e, span.first),
                *mask = scalar->mask ? spell_use(e, scalar->mask) : "true";
-    line(e, "const auto %s_pack = load_pack<%d>(%s, %s, %s);", spell_name(e, scalar), span.count,
-         buffer, address, mask);
+    const char *name = spell_name(e, scalar);
+    if (e->placements[scalar->id].is_staged)
+        line(e, "const auto %s_pack = staged_pack(staged.%s, r, %s + (%s));", name, name, buffer,
+             address);
+    else
+        line(e, "const auto %s_pack = load_pack<%d>(%s, %s, %s);", name, span.count, buffer,
+             address, mask);
     if (access->after_load)
         access->after_load(e, scalar, buffer, span.first);
 }

@@ -2,6 +2,7 @@
  * and keeps it in registers between phases if it has room. */
 #include "daemon/compiler/schedule/band.h"
 #include "daemon/compiler/schedule/schedule.h"
+#include "daemon/compiler/schedule/stage.h"
 
 enum {
     THREADS = 128,
@@ -63,8 +64,9 @@ static Geometry plan(const Group *group, int most_lanes) {
 static const Expr *emit(Emitter *e) {
     if (band_rows(e->body))
         return band_emit(e);
+    stage_plan(e);
     const Expr *blocks = teams_take_rows(e, TEAMS_ADJACENT);
-    teams_emit_phases(e, TEAMS_ADJACENT, (Access){0});
+    teams_emit_phases(e, TEAMS_ADJACENT, (Access){.before_walk = stage_before_walk});
     return blocks;
 }
 

@@ -51,6 +51,8 @@ void teams_emit_phases(Emitter *e, TeamOrder order, Access access) {
         if (!walk->reductions.count && !walk->stores.count)
             continue;
         access.guard = "live";
+        if (access.before_walk)
+            access.before_walk(e, walk);
         emit_declarations(e, walk);
         open_walk(e, walk);
         emit_work(e, walk, &access);
