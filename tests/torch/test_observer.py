@@ -128,7 +128,7 @@ def test_kernels_have_readable_names_in_the_profiler():
 
 
 def test_why_lists_departures_and_opaque_ops(daemon):
-    torch.compile(lambda x: x.cummin(0).values, backend="gcd")(rand(9).requires_grad_())
+    torch.compile(lambda x: x.cummin(0).values, backend="gcd", options={"route": "aot"})(rand(9))
     told = daemon.run("gcd-stat", "why")
-    assert re.search(r"left the direct route\n(.*\n)* +\d+  gradients\n", told)
+    assert re.search(r"left the direct route\n(.*\n)* +\d+  requested\n", told)
     assert re.search(r"left to PyTorch.*\n(.*\n)* +\d+  aten\.cummin\S*: there is no rule", told)
