@@ -1,6 +1,7 @@
 /* gcdd: reads its flags, leaves its parent if asked to, and serves. */
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <sched.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -197,6 +198,13 @@ static void shed_inheritance(bool started_by_client) {
     }
 }
 
+/* Left alone, glibc raises both limits as it meets large blocks, and each idle worker then keeps
+ * megabytes that malloc_trim() cannot reach. Lower ones would cost NVRTC page faults. */
+static void fix_mallocs_limits(void) {
+    mallopt(M_TRIM_THRESHOLD, 1 << 20);
+    mallopt(M_MMAP_THRESHOLD, 4 << 20);
+}
+
 int main(int argc, char **argv) {
     static Server server = {.handle_request = request_handle};
     char here[PATH_MAX];
@@ -209,6 +217,7 @@ int main(int argc, char **argv) {
     prctl(PR_SET_NAME, usage.program); /* after a restart it would be "exe" */
     server.started_by_client = getenv(STARTED_BY_CLIENT);
     shed_inheritance(server.started_by_client);
+    fix_mallocs_limits();
     bool started = start(&server, &taken, &error);
     if (!started && !(taken && parent >= 0))
         return cli_fail(&usage, error.message);
