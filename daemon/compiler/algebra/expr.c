@@ -35,13 +35,14 @@ static const Expr *intern(Algebra *algebra, const Term *terms, int count) {
 }
 
 const Expr *expr_of_term(Algebra *algebra, Term term) {
-    return intern(algebra, &term, term.factor != 0);
+    return term.product->degree ? intern(algebra, &term, term.factor != 0)
+                                : expr_int(algebra, term.factor);
 }
 
 const Expr *expr_int(Algebra *algebra, int64_t value) {
     const Expr **recent = &algebra->recent[(uint64_t)value % RECENT_INTEGERS];
     if (!*recent || (*recent)->min != value)
-        *recent = expr_of_term(algebra, (Term){value, product_of(algebra, NULL, 0)});
+        *recent = intern(algebra, &(Term){value, product_of(algebra, NULL, 0)}, value != 0);
     return *recent;
 }
 
@@ -131,8 +132,7 @@ const Expr *expr_mul(const Expr *a, const Expr *b) {
     for (int i = 0; i < a->count; i++) {
         for (int j = 0; j < b->count; j++) {
             Term term = multiply(a->algebra, a->terms[i], b->terms[j]);
-            const Expr *part = term.product->degree ? expr_of_term(a->algebra, term)
-                                                    : expr_int(a->algebra, term.factor);
+            const Expr *part = expr_of_term(a->algebra, term);
             sum = sum ? expr_add(sum, part) : part;
         }
     }

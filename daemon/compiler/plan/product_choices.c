@@ -89,7 +89,7 @@ static Way *choose_way(const Fusion *f, Assembly *assembly, const GemmSite *site
     Ways ways = list_ways(f->ir, site);
     if (ways.count == 1)
         return ways.at[0];
-    if (f->ir->session->options->n_picks)
+    if (f->ir->session->options->n_picks) /* an offer would emit every way */
         return ways.at[choices_take_pick(f->ir, assembly, ways.count)];
     Offer offer = offer_new(f->ir, describe_product(f->ir, product), list_facts(f->ir, product));
     EACH (way, ways)

@@ -35,11 +35,16 @@ Node *formula_spread(const CallSite *s, Node *x, Node *mean, Axes axes) {
     return ir_reduce(s->ir, OP_ADD, mul(s, distance, distance), axes);
 }
 
+/* Where there is a NaN, the extreme is one too. */
+static Node *matches(const CallSite *s, Node *x, Node *extreme) {
+    return op2(s, OP_OR, op2(s, OP_EQ, x, extreme), op2(s, OP_NE, x, x));
+}
+
 Node *formula_first_match(const CallSite *s, Node *x, Node *extreme, Node *positions, Axes axes) {
-    Node *matches = op2(s, OP_OR, op2(s, OP_EQ, x, extreme), op2(s, OP_NE, x, x));
+    Node *found = matches(s, x, extreme);
     Node *never =
         ir_constant(s->ir, positions->dtype, x->sizes, op_identity(OP_MIN, positions->dtype));
-    return ir_reduce(s->ir, OP_MIN, where(s, matches, positions, never), axes);
+    return ir_reduce(s->ir, OP_MIN, where(s, found, positions, never), axes);
 }
 
 static DType accumulated_dtype(CallSite *s, int position, const Node *x) {
@@ -65,7 +70,7 @@ static Node *extreme_or_nan(CallSite *s, Op op, Node *x, Axes axes) {
     Node *best = ir_reduce(s->ir, op, x, axes);
     if (!s->lineage)
         return best;
-    Node *tied = cast(s, op2(s, OP_OR, op2(s, OP_EQ, x, best), op2(s, OP_NE, x, x)), x->dtype);
+    Node *tied = cast(s, matches(s, x, best), x->dtype);
     return site_slope(s, best, x, op2(s, OP_DIV, tied, ir_reduce(s->ir, OP_ADD, tied, axes)), NULL);
 }
 
