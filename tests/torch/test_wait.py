@@ -1,4 +1,5 @@
-"""options={"wait": False}: uncompiled until the kernels are there, and compiled from then on."""
+"""What goes on while kernels compile. Dynamo builds its guards. Under options={"wait": False} a
+graph runs uncompiled until the kernels are there, and compiled from then on."""
 
 import itertools
 import json
@@ -12,6 +13,8 @@ import torch
 import torch_gcd
 from support import programs
 from support.programs import wait_until
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.guards import CheckFunctionManager
 from torch.utils.checkpoint import checkpoint
 from torch_gcd import _native
 from torch_gcd._run.wait import Pending
@@ -44,6 +47,49 @@ def until_switched(step):
 def layer(x, calls):
     calls.add_(1)
     return (x * x).sin()
+
+
+def test_dynamo_builds_its_guards_meanwhile(gate, monkeypatch):
+    build = CheckFunctionManager.__init__
+    monkeypatch.setattr(
+        CheckFunctionManager, "__init__", lambda *a, **k: gate.set() or build(*a, **k)
+    )
+    waited, join = [], Pending.load
+    monkeypatch.setattr(Pending, "load", lambda p: waited.append(gate.is_set()) or join(p))
+    x, before = torch.randn(5, device=DEVICE, requires_grad=True), early_calls()
+    y = torch.compile(torch.sin, backend="gcd")(x)
+    assert waited == [True] and early_calls() == before and y.grad_fn.name() != "SinBackward0"
+
+
+def replan(*arguments, compile=_native.compile):
+    handle, summary = compile(*arguments)
+    return handle, summary | {"mutated": [0]}
+
+
+def give_up(*_):
+    raise _native.Error("NVRTC gave up", 5, -1, False)
+
+
+@pytest.mark.parametrize(("fault", "told"), [(give_up, "NVRTC gave up"), (replan, "was replaced")])
+def test_a_failure_after_the_trace_is_the_backends(gate, monkeypatch, fault, told):
+    x, compiled = torch.randn(3, device=DEVICE), torch.compile(torch.cos, backend="gcd")
+    monkeypatch.setattr(_native, "compile", fault)
+    gate.set()
+    with pytest.raises(BackendCompilerFailed, match=f"'gcd' raised:\nGcdError: .*{told}") as raised:
+        compiled(x)
+    assert isinstance(raised.value.inner_exception, torch_gcd.GcdError)
+    monkeypatch.delenv("GCD_STRICT")
+    with pytest.warns(torch_gcd.GcdWarning, match=told):
+        assert torch.equal(torch.compile(torch.tan, backend="gcd")(x), x.tan())
+
+
+def test_a_graph_that_another_job_compiles_meanwhile_is_no_miss(gate, monkeypatch):
+    ask = Pending._ask
+    monkeypatch.setattr(Pending, "_ask", lambda p: _native.compile(None, *p._request) and ask(p))
+    gate.set()
+    before = torch_gcd.stats()
+    torch.compile(torch.sin, backend="gcd")(torch.ones(3, device=DEVICE))
+    assert [torch_gcd.stats()[key] - before[key] for key in ("misses", "hits")] == [0, 1]
 
 
 @pytest.mark.parametrize("route", ["direct", pytest.param("aot", marks=pytest.mark.full)])
@@ -97,13 +143,10 @@ def test_checkpointed_call_waits(gate, reentrant):
 
 
 def test_late_failure_raises_or_falls_back(gate, monkeypatch):
-    def fail(*_):
-        raise _native.Error("NVRTC gave up", 5, -1, False)
-
     x, fallbacks = torch.randn(3, device=DEVICE), torch_gcd.stats()["fallbacks"]
     compiled = torch.compile(torch.cos, backend="gcd", options={"wait": False})
     compiled(x)
-    monkeypatch.setattr(_native, "compile", fail)
+    monkeypatch.setattr(_native, "compile", give_up)
     gate.set()
     with pytest.raises(torch_gcd.GcdError, match="NVRTC gave up"):
         until_switched(lambda: compiled(x))

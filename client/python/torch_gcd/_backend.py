@@ -31,6 +31,7 @@ from torch_gcd._private.frames import intercept_frames
 from torch_gcd._progress import showing
 from torch_gcd._record.recorder import record
 from torch_gcd._run.compiled import StandIn
+from torch_gcd._run.wait import Switch
 from torch_gcd._settings import cache_use, log
 from torch_gcd._twice import can_be_repeated, differentiable_twice
 from torch_gcd._watcher import Watcher, watcher_of
@@ -99,7 +100,10 @@ def _compile(
     watcher.finish(None)
     uncompiled = spell_out_flex(module).forward
     parts = Parts(compiled, uncompiled, inner_outputs(module.graph), device, names)
-    return assemble(parts, pending)
+    function = assemble(parts, pending)
+    if options.wait and isinstance(function, Switch):
+        function.wait_at_end_of_trace()
+    return function
 
 
 def _route(

@@ -97,10 +97,19 @@ def _ask(source: str, device: torch.device, skips: "_native.Skips | None", waits
     if skips is not None:
         return Program(*_native.compile(*arguments, skips))
     if not waits:
-        handle, summary = _native.plan(*arguments)
-        if summary["outcome"] == "misses":
-            return Program(handle, summary, is_loaded=False)
+        try:
+            handle, summary = _native.plan(*arguments)
+            if summary["outcome"] == "misses":
+                return Program(handle, summary, is_loaded=False)
+        except _native.Error as error:
+            if error.args[2] < 0:  # a call at fault is asked for in earnest, to be counted
+                raise
     return Program(*_native.compile(*arguments))
+
+
+def count_outcome(summary: "_native.Summary") -> None:
+    _stats.add(summary["outcome"])
+    log.info("gcd: graph %.12s is among the %s", summary["key"], summary["outcome"])
 
 
 def request(
@@ -122,11 +131,10 @@ def request(
             failure.args = (f"{cause} ({origin_of(calls[position].node)})",)
         raise failure from error
     summary = program.summary
-    _stats.add(summary["outcome"])
+    count_outcome(summary)
     _stats.add("request_seconds", summary["request_seconds"])
     _stats.add("load_seconds", summary["load_seconds"])
     _stats.add("opaque_steps", len(summary["opaque"]))
-    log.info("gcd: graph %.12s is among the %s", summary["key"], summary["outcome"])
     if summary["times"]:
         log.info("gcd: its choices are\n%s", summary["times"])
     for position, reason in summary["opaque"] if calls else ():

@@ -1,6 +1,7 @@
 """What becomes of each frame that Dynamo is to compile for gcd."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch_gcd._collector import collector_paused
 from torch_gcd._errors import warn_once
 from torch_gcd._private.frames import Frame
 from torch_gcd._progress import showing
+from torch_gcd._run.wait import trace_and_wait
 
 # A release joins once tests/torch/test_restore_changes.py has passed on it in full: one that reads
 # something new without a guard would give stale frames, and no error.
@@ -27,7 +29,7 @@ def _restore_mode() -> str:
 
 
 def compile_frame(frame: Frame) -> Any:
-    code = frame.code
+    code, frame.original = frame.code, partial(trace_and_wait, frame.original)
     subject = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
     # A trace makes millions of objects that live to its end, so collecting meanwhile is wasted.
     with collector_paused(), showing("tracing", subject):

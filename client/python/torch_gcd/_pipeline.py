@@ -20,7 +20,7 @@ from torch_gcd._record.recorder import record
 from torch_gcd._run.compiled import CompiledGraph, StandIn
 from torch_gcd._run.cudagraphs import Recordings, open_recordings
 from torch_gcd._run.link import link
-from torch_gcd._run.wait import Pending
+from torch_gcd._run.wait import Pending, is_tracing
 from torch_gcd._settings import cache_use
 from torch_gcd._watcher import GraphFunction, Watcher
 
@@ -43,7 +43,8 @@ class Compilation:
     ) -> "Compilation":
         limit = options.cudagraph_rerecord_limit
         recordings = open_recordings(device, names, options.cudagraphs, limit)
-        waits = options.wait or options.tunes or not watcher.is_idle or cache_use() != "on"
+        waits = options.wait and not is_tracing()
+        waits = waits or options.tunes or not watcher.is_idle or cache_use() != "on"
         pending: list[Pending] | None = None if waits else []
         return Compilation(device, options.op_rules, watcher, recordings, pending, options.tunes)
 

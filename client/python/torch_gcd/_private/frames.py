@@ -7,10 +7,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from torch._dynamo import convert_frame
+from torch._dynamo.exc import BackendCompilerFailed
 
 from torch_gcd import _stats
 
@@ -31,6 +32,11 @@ class Frame:
         """Does what Dynamo would have done."""
         _stats.add("frames_traced")
         return self.original()
+
+
+def backend_failure(name: str, error: Exception) -> Exception:
+    """What Dynamo raises if the backend of that name does."""
+    return BackendCompilerFailed(SimpleNamespace(__name__=name), error, None)
 
 
 def _unwrap(compiler: Any) -> tuple[Any, dict[str, Any], tuple[int, int] | None]:

@@ -1,8 +1,10 @@
-"""options={"wait": False}: a graph runs uncompiled until the daemon has compiled its kernels."""
+"""What goes on while the daemon compiles a graph's kernels. Dynamo finishes the frame, and under
+options={"wait": False} the graph also runs, uncompiled."""
 
 import os
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,7 +14,11 @@ from torch_gcd import _daemon, _native, _stats
 from torch_gcd._daemon import Program
 from torch_gcd._errors import GcdError, fall_back
 from torch_gcd._install import nvrtc_dir
+from torch_gcd._private.frames import backend_failure
 from torch_gcd._private.modes import is_inside_function
+from torch_gcd._progress import showing
+
+_LINKED = ("mutated", "opaque", "outputs")  # what the client has made use of in a plan
 
 
 class Pending:
@@ -22,9 +28,9 @@ class Pending:
     """
 
     def __init__(self, program: Program, source: str, device: torch.device) -> None:
-        self._program, self._device = program.handle, device
+        self._planned, self._device = program, device
         self._request = source, program.summary["target"], nvrtc_dir()
-        self._compiled: object = None
+        self._compiled: Program | None = None
         self._error: _native.Error | None = None
         self._threads: dict[int, threading.Thread] = {}
 
@@ -40,7 +46,7 @@ class Pending:
 
     def _ask(self) -> None:
         try:
-            self._compiled, _ = _native.compile(None, *self._request)
+            self._compiled = Program(*_native.compile(None, *self._request))
         except _native.Error as error:
             self._error = error
 
@@ -50,13 +56,21 @@ class Pending:
 
     def load(self) -> None:
         """Waits if need be. Afterwards the program can run."""
-        with _stats.timed("request"):
+        with _stats.timed("request"), showing("compiling"):
             if thread := self.start():
                 thread.join()
         if self._error:
             raise _daemon.translate(self._error)
+        assert self._compiled
+        planned, compiled = self._planned.summary, self._compiled.summary
+        if any(dict(planned)[part] != dict(compiled)[part] for part in _LINKED):
+            raise GcdError("the daemon was replaced by one that plans the graph differently")
         with _stats.timed("load"), _daemon.translating_errors():
-            _native.adopt(self._program, self._compiled, _daemon.open_device(self._device))
+            device = _daemon.open_device(self._device)
+            _native.adopt(self._planned.handle, self._compiled.handle, device)
+        if compiled["outcome"] != planned["outcome"]:  # another job had asked for it too
+            _stats.add(planned["outcome"], -1)
+            _daemon.count_outcome(compiled)
 
 
 def _may_be_repeated() -> bool:
@@ -70,7 +84,7 @@ def _may_be_repeated() -> bool:
 
 
 class Switch:
-    """Calls `eager` while any of the programs behind `compiled` is pending."""
+    """Calls `eager` while any of the programs behind `compiled` is pending, unless it waits."""
 
     def __init__(
         self,
@@ -80,8 +94,13 @@ class Switch:
     ) -> None:
         self._eager, self._chosen, self._pending = eager, compiled, list(pending)
         self._locks: dict[int, threading.Lock] = {}  # by process: a child may inherit one locked
+        self._waits = False
 
-    def _switch_over(self) -> None:
+    def wait_at_end_of_trace(self) -> None:
+        self._waits = True
+        _due.get().append(self)
+
+    def switch_over(self) -> None:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             try:
                 while self._pending:
@@ -94,8 +113,32 @@ class Switch:
 
     def __call__(self, *args: Any) -> Any:
         if self._pending:
-            if not (all(part.is_ready() for part in self._pending) or _may_be_repeated()):
+            is_due = self._waits or all(part.is_ready() for part in self._pending)
+            if not (is_due or _may_be_repeated()):
                 _stats.add("early_calls")
                 return self._eager(*args)
-            self._switch_over()
+            self.switch_over()
         return self._chosen(*args)
+
+
+_due: ContextVar[list[Switch]] = ContextVar("due")
+
+
+def is_tracing() -> bool:
+    return _due.get(None) is not None
+
+
+def trace_and_wait(trace: Callable[[], Any]) -> Any:
+    """Dynamo builds a frame's guards after the backend has returned, which takes about half as
+    long as NVRTC does. So the backend leaves the waiting to this."""
+    token = _due.set(due := list[Switch]())
+    try:
+        outcome = trace()
+    finally:
+        _due.reset(token)
+    for switch in due:
+        try:
+            switch.switch_over()
+        except GcdError as error:
+            raise backend_failure("gcd", error) from error
+    return outcome
