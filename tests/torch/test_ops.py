@@ -114,3 +114,23 @@ def test_statistics_far_from_zero():
     check(lambda x: (x.var(-1), F.layer_norm(x, (512,))), rand(8, 512) + 1e5)
     huge = torch.full((2, 64), 8.5e37, device=DEVICE)
     assert torch.compile(F.layer_norm, backend="gcd")(huge, (64,)).eq(0).all()
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(765, torch.float32), (40000, torch.float32), (765, torch.bfloat16), (16385, torch.float16)],
+)
+def test_equal_numbers_have_no_spread(length, dtype):
+    def function(x):
+        by_channel = F.batch_norm(x.t(), None, None, training=True).t()
+        return F.layer_norm(x, (length,)), F.group_norm(x[None], 4), by_channel, x.var(-1)
+
+    values = tensor([100.1, -12345.678, 0.3, min(1e34, torch.finfo(dtype).max)])
+    rows = values.to(dtype)[:, None].repeat(1, length)
+    for result in torch.compile(function, backend="gcd")(rows):
+        assert result.eq(0).all()
+
+
+def test_a_variance_too_large_to_hold_is_infinite():
+    masked = tensor([torch.finfo(torch.float32).min] * 2 + [1.0] * 6)
+    assert torch.compile(torch.var, backend="gcd")(masked).item() == torch.inf

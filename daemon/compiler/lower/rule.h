@@ -143,6 +143,9 @@ Node *arg_float(const CallSite *s, int position);
 
 /* The sum of squared distances from the mean. */
 Node *formula_spread(const CallSite *s, Node *x, Node *mean, Axes axes);
+/* Eager's running mean cannot overflow. Nor can a sum of values that are first scaled by a power of
+ * two, which loses nothing. */
+Node *formula_guarded_mean(const CallSite *s, Node *x, Axes axes);
 /* With `safe`, a row of minus infinities gives zeros. */
 Node *formula_softmax(const CallSite *s, Node *x, int dim, bool safe, DType dtype);
 /* The least of `positions` at which x equals `extreme`, or is NaN. */

@@ -5,17 +5,25 @@
 #include "daemon/compiler/lower/rule.h"
 #include "daemon/compiler/passes/passes.h"
 
-/* Eager's running mean cannot overflow. Nor can a sum of values that are first scaled by a power of
- * two, which loses nothing. */
-static Node *guarded_mean(CallSite *s, Node *x, Axes axes) {
-    Dims reduced = dims_select(&x->sizes, axes);
-    double scale = exp2(ceil(log2((double)expr_hint(dims_product(s->ir->algebra, &reduced)) + 1)));
-    return opk(s, OP_MUL, ir_mean(s->ir, opk(s, OP_MUL, x, 1 / scale), axes), scale);
-}
-
 typedef struct {
     Node *mean, *variance;
 } Moments;
+
+static Moments rough_moments(CallSite *s, Node *x, Axes axes) {
+    Node *mean = formula_guarded_mean(s, x, axes);
+    return (Moments){mean,
+                     op2(s, OP_DIV, formula_spread(s, x, mean, axes), ir_count(s->ir, x, axes))};
+}
+
+/* The mean of equal numbers may be an ulp from them, which a norm would magnify. The pass that sums
+ * the squared distances finds that drift too. */
+static Moments refined_moments(CallSite *s, Node *x, Axes axes) {
+    Moments m = rough_moments(s, x, axes);
+    Node *drift = ir_mean(s->ir, op2(s, OP_SUB, x, m.mean), axes);
+    drift = where(s, opk(s, OP_LT, m.variance, INFINITY), drift, like(s, drift, 0));
+    return (Moments){op2(s, OP_ADD, m.mean, drift),
+                     opk(s, OP_MAX, op2(s, OP_SUB, m.variance, mul(s, drift, drift)), 0)};
+}
 
 /* Rows too long for a block are read once, not twice. Each piece of one is measured from its own
  * first element, which is near enough to its mean that little cancels. */
@@ -27,20 +35,24 @@ static Moments piecewise_moments(CallSite *s, const Cut *cut) {
     Node *distance = op2(s, OP_SUB, cut->node, origin), *drift = ir_mean(ir, distance, along);
     Node *within =
         op2(s, OP_SUB, ir_mean(ir, mul(s, distance, distance), along), mul(s, drift, drift));
-    Node *centres = op2(s, OP_ADD, origin, drift), *mean = guarded_mean(s, centres, pieces);
-    Node *apart = op2(s, OP_SUB, centres, mean);
-    Node *variance =
-        ir_mean(ir, op2(s, OP_ADD, opk(s, OP_MAX, within, 0), mul(s, apart, apart)), pieces);
-    return (Moments){cut_restore(ir, cut, mean), cut_restore(ir, cut, variance)};
+    Moments apart = refined_moments(s, op2(s, OP_ADD, origin, drift), pieces);
+    Node *variance = op2(s, OP_ADD, ir_mean(ir, opk(s, OP_MAX, within, 0), pieces), apart.variance);
+    return (Moments){cut_restore(ir, cut, apart.mean), cut_restore(ir, cut, variance)};
+}
+
+/* How many equal numbers of that dtype have an exact sum in a float32. */
+static int64_t most_exact_terms(DType dtype) {
+    return dtype == BF16 ? 1 << 16 : dtype == F16 ? 1 << 13 : 1;
 }
 
 static Moments moments_of(CallSite *s, Node *x, Axes axes) {
     Cut cut;
     if (cut_rows(s->ir, x, axes, NULL, &cut))
         return piecewise_moments(s, &cut);
-    Node *mean = guarded_mean(s, x, axes);
-    return (Moments){mean,
-                     op2(s, OP_DIV, formula_spread(s, x, mean, axes), ir_count(s->ir, x, axes))};
+    Dims reduced = dims_select(&x->sizes, axes);
+    bool is_exact =
+        dims_product(s->ir->algebra, &reduced)->max <= most_exact_terms(arg_tensor(s, 0)->dtype);
+    return (is_exact ? rough_moments : refined_moments)(s, x, axes);
 }
 
 /* Operands: the result, x, x normalized, and by what that is scaled. `position` says whether

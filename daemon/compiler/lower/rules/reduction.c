@@ -30,6 +30,12 @@ static void require_elements(CallSite *s, Reduction r) {
         INVALID(s, "there may be no elements to choose from");
 }
 
+Node *formula_guarded_mean(const CallSite *s, Node *x, Axes axes) {
+    Dims reduced = dims_select(&x->sizes, axes);
+    double scale = exp2(ceil(log2((double)expr_hint(dims_product(s->ir->algebra, &reduced)) + 1)));
+    return opk(s, OP_MUL, ir_mean(s->ir, opk(s, OP_MUL, x, 1 / scale), axes), scale);
+}
+
 Node *formula_spread(const CallSite *s, Node *x, Node *mean, Axes axes) {
     Node *distance = op2(s, OP_SUB, x, mean);
     return ir_reduce(s->ir, OP_ADD, mul(s, distance, distance), axes);
@@ -116,12 +122,13 @@ static Node *any_or_all(CallSite *s) {
 /* `op` is SQRT for the standard deviation. */
 static Node *variance(CallSite *s) {
     Reduction r = read_reduction(s, 1, 3);
-    Node *x = arg_float(s, 0), *centre = ir_mean(s->ir, x, r.axes);
+    Node *x = arg_float(s, 0), *centre = formula_guarded_mean(s, x, r.axes);
     Node *freedom = opk(s, OP_SUB, ir_count(s->ir, x, r.axes), arg_real(s, 2, 1));
     /* Far from zero the mean's own rounding would count as spread, so it is centred once more. */
     Node *distance = op2(s, OP_SUB, x, centre);
-    Node *spread = x == r.x ? formula_spread(s, distance, ir_mean(s->ir, distance, r.axes), r.axes)
-                            : formula_spread(s, x, centre, r.axes);
+    Node *spread =
+        x == r.x ? formula_spread(s, distance, formula_guarded_mean(s, distance, r.axes), r.axes)
+                 : formula_spread(s, x, centre, r.axes);
     Node *result = op2(s, OP_DIV, spread, opk(s, OP_MAX, freedom, 0));
     Node *slope = mul(s, distance, kop(s, OP_DIV, 2, freedom));
     if (arg_is_none(s, 1) || !x->sizes.rank) {
