@@ -53,7 +53,9 @@ static bool build_with(const int files[FILES], const char *unit, Bytes *binary, 
                          strerror(errno));
     int cause = run_compiler(files, &status);
     if (cause)
-        return error_set(error, ERROR_COMPILER, "the emu target needs a C++ compiler, 'c++': %s",
+        return error_set(error, ERROR_COMPILER,
+                         "the emu target needs a C++ compiler, 'c++', on the PATH with which the "
+                         "daemon started: %s",
                          strerror(cause));
     int wanted = files[status ? MESSAGES : RESULT];
     char *contents =
