@@ -74,10 +74,12 @@ def give_up(*_):
 def test_a_failure_after_the_trace_is_the_backends(gate, monkeypatch, fault, told):
     x, compiled = torch.randn(3, device=DEVICE), torch.compile(torch.cos, backend="gcd")
     monkeypatch.setattr(_native, "compile", fault)
+    misses = torch_gcd.stats()["misses"]
     gate.set()
     with pytest.raises(BackendCompilerFailed, match=f"'gcd' raised:\nGcdError: .*{told}") as raised:
         compiled(x)
     assert isinstance(raised.value.inner_exception, torch_gcd.GcdError)
+    assert torch_gcd.stats()["misses"] == misses + (fault is replan)
     monkeypatch.delenv("GCD_STRICT")
     with pytest.warns(torch_gcd.GcdWarning, match=told):
         assert torch.equal(torch.compile(torch.tan, backend="gcd")(x), x.tan())

@@ -33,6 +33,7 @@ class Pending:
         self._compiled: Program | None = None
         self._error: _native.Error | None = None
         self._threads: dict[int, threading.Thread] = {}
+        self._is_recounted = False
 
     def start(self) -> threading.Thread | None:
         """Gives the thread, or None once the answer is there. A forked child asks again."""
@@ -54,11 +55,21 @@ class Pending:
         thread = self.start()
         return not (thread and thread.is_alive())
 
+    def _recount(self) -> None:
+        """The plan counted as a miss. But the compile may have failed, or been another job's."""
+        is_miss = self._compiled and self._compiled.summary["outcome"] == "misses"
+        if not (is_miss or self._is_recounted):
+            self._is_recounted = True
+            _stats.add("misses", -1)
+            if self._compiled:
+                _daemon.count_outcome(self._compiled.summary)
+
     def load(self) -> None:
         """Waits if need be. Afterwards the program can run."""
         with _stats.timed("request"), showing("compiling"):
             if thread := self.start():
                 thread.join()
+        self._recount()
         if self._error:
             raise _daemon.translate(self._error)
         assert self._compiled
@@ -68,9 +79,6 @@ class Pending:
         with _stats.timed("load"), _daemon.translating_errors():
             device = _daemon.open_device(self._device)
             _native.adopt(self._planned.handle, self._compiled.handle, device)
-        if compiled["outcome"] != planned["outcome"]:  # another job had asked for it too
-            _stats.add(planned["outcome"], -1)
-            _daemon.count_outcome(compiled)
 
 
 def _may_be_repeated() -> bool:
