@@ -37,7 +37,7 @@ def test_rows(rows, length, dtype):
 STAGED = {
     "packs of 4 bytes": (lambda x, y: x.softmax(-1), (133, 16386), 1),
     "packs of 8 bytes": (lambda x, y: x.log_softmax(-1), (3, 16388), 1),
-    "two dtypes": (lambda x, y: F.layer_norm(x + y, x.shape[1:], y[0]), (3, 16392), 2),
+    "two dtypes": (lambda x, y: F.layer_norm(x + y, x.shape[1:], y[0]), (3, 16386), 2),
     "only most fits": (lambda x, y: (x * y.float()).softmax(-1), (3, 30000), 2),
     "first read in a later phase": (lambda x, y: (x.softmax(-1) + y).softmax(-1), (3, 16392), 2),
     "rows picked by a tensor": (lambda x, y: x[y[:, 0].argsort()].softmax(-1), (3, 16392), 1),

@@ -52,7 +52,8 @@ void stage_plan(Emitter *e) {
     int64_t fitting = room / step_bytes / WARP * WARP;
     if (3 * fitting < 2 * steps)
         return;
-    int staged = (int)(steps < fitting ? steps : fitting);
+    int64_t wanted = (steps + WARP - 1) / WARP * WARP; /* so that no array needs padding after it */
+    int staged = (int)(wanted < fitting ? wanted : fitting);
     int bytes = (int)(staged * step_bytes);
     if (expr_hint(g->rows) > target->processors) {
         int most = target->threads_per_block;
