@@ -25,12 +25,7 @@ OTHER_NANS = ("fmod", "remainder", "pow", "__rpow__")
 # PyTorch traces other strides than it computes, and gcd gives those that it traced.
 OTHER_STRIDES = ("nn.functional.max_unpool2d",)
 # On the CPU, PyTorch traces a result with another dtype than it computes, and gcd raises.
-MISTRACED = (
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_batch_norm_with_update",
-    "nn.functional.embedding_bag",
-)
+MISTRACED = ("nn.functional.embedding_bag",)
 # They leave the direct route for their gradient alone. docs/ops.md gives the reasons.
 INDIRECT_GRADIENTS = ("native_layer_norm",)
 
