@@ -43,8 +43,13 @@ void stage_plan(Emitter *e) {
         !abilities_have(e->ir->session->options->abilities, ABILITY_tiles))
         return;
     int64_t step_bytes = 0, steps = g->steps->min;
-    EACH (load, e->body->scalars)
-        step_bytes += is_worth_staging(e, load) ? pack_bytes(e, load) : 0;
+    LIST(Scalar *) loads = {0};
+    EACH (load, e->body->scalars) {
+        if (is_worth_staging(e, load)) {
+            PUSH(e->ir->arena, loads, load);
+            step_bytes += pack_bytes(e, load);
+        }
+    }
     if (!step_bytes)
         return;
     /* Such a block has its processor to itself, which pays only if most of the row fits. */
@@ -61,10 +66,11 @@ void stage_plan(Emitter *e) {
         g->along = schedule_scale(along, -e->group->doublings, LEAST_THREADS, most);
     }
     line(e, "struct Staged {");
-    EACH (load, e->body->scalars)
-        if ((e->placements[load->id].is_staged = is_worth_staging(e, load)))
-            line(e, "Pack<%s, %d> %s[%d];", spell_stored_type(load->dtype), g->lanes,
-                 spell_name(e, load), staged);
+    EACH (load, loads) {
+        e->placements[load->id].is_staged = true;
+        line(e, "Pack<%s, %d> %s[%d];", spell_stored_type(load->dtype), g->lanes,
+             spell_name(e, load), staged);
+    }
     line(e, "};");
     e->kernel->headers[0] = "stage.cuh";
     e->kernel->shared_bytes = bytes + ALIGNING_BYTES;
