@@ -3,6 +3,7 @@
 import gc
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -312,3 +313,11 @@ def test_a_kernel_that_is_registered_over_an_op_is_warned_of(route):
         with pytest.warns(torch_gcd.GcdWarning, match=f"{name} is compiled by its stock"):
             run()
         assert torch.equal(run(op_rules={name: "pytorch"}), x * 2)
+
+
+def test_a_numpy_bound_of_a_slice_is_named_as_the_cause(monkeypatch):
+    monkeypatch.delenv("GCD_STRICT")
+    x, head = rand(8, 4), torch.compile(lambda x, n: x[:n] * 2, backend="gcd")
+    with pytest.warns(torch_gcd.GcdWarning, match="NumPy number(?s:.*)test_routes.py"):
+        assert torch.equal(head(x, np.int64(3)), x[:3] * 2)
+    assert torch.equal(head(x, np.int64(5)), x[:5] * 2)

@@ -21,9 +21,10 @@ from torch_gcd._aot.unused import watching_unused_outputs
 from torch_gcd._aot.views import compile_apart
 from torch_gcd._aot.writes import writing_by_index
 from torch_gcd._dynamo.limits import refuse_differentiating_backward
-from torch_gcd._errors import Refused
+from torch_gcd._errors import GcdError, Refused
 from torch_gcd._graph.graph import Graph
 from torch_gcd._graph.rules import Rules
+from torch_gcd._private.fakes import READS_DATA
 from torch_gcd._run.compiled import CompiledGraph
 from torch_gcd._watcher import GraphFunction
 
@@ -90,8 +91,14 @@ def through_aot(
 
     def compile_rest() -> Callable[..., Any]:
         tag = cache_tag(module, device) if load else None
-        with writing_by_index(module):
-            return aot.compile_parts(module, inputs, compile_part, load_part, tag)
+        try:
+            with writing_by_index(module):
+                return aot.compile_parts(module, inputs, compile_part, load_part, tag)
+        except READS_DATA as error:
+            raise GcdError(
+                "a call needs the value of a tensor or of a NumPy number. Pass it a Python number, "
+                f"made outside the compiled function: {error}"
+            ) from error
 
     warn_of_differences(module.graph)
     compiled = watching_unused_outputs(module.graph, compile_apart(module, compile_rest))
