@@ -68,6 +68,18 @@ def test_no_row_counts():
     check_gradients(LOSSES["mean"], x, weight, bias, torch.full_like(target, -100))
 
 
+@pytest.mark.parametrize("ignored", [slice(7, 8), slice(None)], ids=["one", "all"])
+def test_an_ignored_row_passes_its_nan_on(ignored):
+    x, weight, bias, target = operands()
+    x.data[0, 7, 0], target[ignored] = torch.inf, -100
+    got, expected = (
+        torch.autograd.grad(function(x, weight, bias, target), (x, weight, bias))
+        for function in (direct(LOSSES["scaled_sum"]), LOSSES["scaled_sum"])
+    )
+    assert expected[0][0, 7].isnan().all()
+    torch.testing.assert_close(got, expected, equal_nan=True)
+
+
 def test_rows_that_count_but_weigh_nothing():
     x, weight, bias, target = operands()
     check_gradients(LOSSES["weighted"], x, weight, torch.zeros_like(bias), target)

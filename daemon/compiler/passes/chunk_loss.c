@@ -181,9 +181,9 @@ static Node *scale_part(Pullback *d, int operand) {
     Node *counts = cast(d, d->node->operands[d->node->count - 1], I32);
     if (operand > 1)
         counts = ir_reshape(d->ir, ir_reduce(d->ir, OP_MAX, counts, 3), (Dims){0});
-    Node *scaled = mul(d, part, cast(d, d->g, part->dtype));
-    return cast(d, where(d, opk(d, OP_EQ, counts, 0), like(d, part, 0), scaled),
-                d->node->operands[operand]->dtype);
+    Node *g = cast(d, d->g, part->dtype);
+    g = where(d, opk(d, OP_EQ, counts, 0), like(d, g, 0), g);
+    return cast(d, mul(d, part, g), d->node->operands[operand]->dtype);
 }
 
 static Node *chunk(Ir *ir, Node *node, void *heads) {
