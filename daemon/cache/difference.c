@@ -36,6 +36,21 @@ static bool is_same(Line a, Line b) {
     return a.length == b.length && (!a.length || !memcmp(a.start, b.start, (size_t)a.length));
 }
 
+static bool has_setting(const char *request, Line setting) {
+    for (Line line; (line = next_line(&request, SETTINGS, true)).start;)
+        if (is_same(line, setting))
+            return true;
+    return false;
+}
+
+/* A setting that the `other` request has too is passed over, wherever it stands there. */
+static Line next_to_compare(const char **at, const char *other, Part part, bool with_types) {
+    Line line = next_line(at, part, with_types);
+    while (part == SETTINGS && line.start && has_setting(other, line))
+        line = next_line(at, part, with_types);
+    return line;
+}
+
 typedef struct {
     Text *text;
     const Graph *now, *before;
@@ -112,9 +127,11 @@ static void print(const Report *r, Part part, size_t position, Line now, Line be
 /* `report`, unless NULL, gets the first few. */
 static size_t compare(const Report *report, const char *now, const char *before, bool with_types) {
     size_t count = 0;
+    const char *at_now = now, *at_before = before;
     for (Part part = SETTINGS; part < PARTS; part++) {
         for (size_t position = 0;; position++) {
-            Line a = next_line(&now, part, with_types), b = next_line(&before, part, with_types);
+            Line a = next_to_compare(&at_now, before, part, with_types),
+                 b = next_to_compare(&at_before, now, part, with_types);
             if (!a.start && !b.start)
                 break;
             if (!is_same(a, b) && ++count <= MOST_LINES && report)

@@ -37,6 +37,12 @@ def test_a_new_graph_is_compared_with_the_nearest_earlier_one(host, changed, tol
     assert "no earlier entry" in why(host, first)
 
 
+def test_a_further_setting_does_not_make_later_ones_differ(host):
+    later = "require determinism"
+    host.compile(graph(setting=later), graph(setting=f"allow tf32\n{later}"))
+    assert why(host).splitlines()[1:] == ["  setting: allow tf32, was absent"]
+
+
 def edit(host, script):
     host.close()
     with closing(sqlite3.connect(host.cache / "cache.db")) as database:
