@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.checks import DEVICE, check, compare, leaf, rand, sweep
-from support.gradients import check_gradients, compare_gradients
+from support.gradients import check_gradients, compare_gradients, direct
 from support.plans import applications, largest_buffer, launched, shown
 from support.tuning import rig, tuned
 
@@ -53,6 +53,19 @@ def test_an_epilogue(name, way, layout, dtype, graphs, daemon, monkeypatch):
     function = EPILOGUES[name]
     compare(tuned(function), function, *operands(128 + 8 * way, 264, 200, dtype, layout))
     assert launched(graphs, daemon) == ["gemm"]
+
+
+def test_dropout_in_an_epilogue_draws_what_it_does_apart(graphs, daemon, monkeypatch):
+    def function(a, b, _, z):
+        return F.dropout(a @ b, 0.3) + z
+
+    rig(monkeypatch, daemon, OWN[-1])
+    args, results = operands(128, 136, 72), []
+    for compiled, step in ((direct(function), "pointwise"), (tuned(function), "gemm")):
+        torch.manual_seed(1)
+        results.append(compiled(*args))
+        assert launched(graphs, daemon)[-1] == step
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.gpu
