@@ -33,7 +33,8 @@ static Line next_line(const char **at, Part part, bool with_types) {
 }
 
 static bool is_same(Line a, Line b) {
-    return a.length == b.length && (!a.length || !memcmp(a.start, b.start, (size_t)a.length));
+    return a.start && b.start && a.length == b.length &&
+           !memcmp(a.start, b.start, (size_t)a.length);
 }
 
 static bool has_setting(const char *request, Line setting) {
