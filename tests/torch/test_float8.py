@@ -8,8 +8,10 @@ import torch_gcd
 from support import oracle
 from support.checks import DEVICE, Counting, copies, leaf, rand, tensor
 from support.exported import TARGET, Model, module
-from support.gradients import differentiate, each_way, whole
+from support.gradients import differentiate, each_way, saved_by, whole
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from torchao.float8 import convert_to_float8_training
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 each_float8 = pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=["e4m3", "e5m2"])
@@ -85,6 +87,45 @@ def test_scaling_a_matrix_in_both_layouts(dtype, sizes, how):
         return y, y.t().contiguous().t(), scale
 
     check_exactly(quantize, rand(*sizes, dtype=torch.bfloat16), **how)
+
+
+@each_way
+def test_a_reshape_before_rounding(how):
+    def function(x, scales):
+        flat, crossed = x.flatten(0, 1), x.transpose(0, 2).flatten(1)
+        steps = [flat * scales[1], flat * scales[:5], crossed.abs().clamp(max=scales[0, ...]) * 3]
+        single = x[:1, 1:2, 2:3].view(1).double().view([]).half()
+        return [y.to(E4M3) for y in steps], single
+
+    check_exactly(function, rand(4, 3, 5), rand(7), **how)
+
+
+def float8_layer(width):
+    return convert_to_float8_training(torch.nn.Linear(width, 32, bias=False, device=DEVICE))
+
+
+@each_way
+@pytest.mark.parametrize("rows", [16, 1040], ids=["small", "tiled"])
+def test_forward_rounds_for_backward_too(rows, how):
+    layer, x = float8_layer(528), leaf(2, rows, 528, dtype=torch.float32)
+
+    def function(x):
+        return layer(x * 3)
+
+    compiled = whole(function, **how)
+    got, eager = (differentiate(f, [x], [layer.weight]) for f in (compiled, function))
+    torch.testing.assert_close(got, eager, rtol=1e-4, atol=1e-4)
+    if "route" not in how:
+        strides = sorted(y.stride() for y in saved_by(compiled, x) if y.numel() > 1)
+        assert strides == [(1, 32), (1, 2 * rows)]
+
+
+def test_a_checkpoint_saves_nothing_that_it_has_rounded():
+    layer, x = float8_layer(48), leaf(2, 16, 48, dtype=torch.float32)
+    compiled = whole(lambda x: checkpoint(layer, x, use_reentrant=False))
+    got, eager = (differentiate(f, [x], [layer.weight]) for f in (compiled, layer))
+    torch.testing.assert_close(got, eager, rtol=1e-4, atol=1e-4)
+    assert all(y is layer.weight for y in saved_by(compiled, x))
 
 
 @each_float8

@@ -146,12 +146,24 @@ static int64_t price_of(const Ir *ir, const Node *node, double price) {
     return (int64_t)fmin(price * lateness * work_of(ir, node), (double)(most_elements << 4));
 }
 
+/* Whether it only gives backward another layout of what a kernel of forward stores. That kernel can
+ * store both, where backward would need one more. */
+static bool is_second_layout(const Choice *c, const Node *node) {
+    if (node->op != OP_COPY || node->with.purpose != COPY_LAYOUT || c->stored[node->id])
+        return false;
+    const Location *from = &node->operands[0]->location;
+    return from->base && ir_class(from->base) == CLASS_POINTWISE && c->stored[from->base->id] &&
+           !from->base->region && bytes_of(c->ir, node) == bytes_of(c->ir, from->base) &&
+           !dims_same_layout(&node->sizes, &node->strides, &from->strides);
+}
+
 static void add_node(Network *network, const Choice *c, const Node *node, double price) {
     Ir *ir = c->ir;
     int computed = FIRST_VERTEX + 2 * node->id, needed = computed + 1;
     bool stored = c->stored[node->id], in_memory = stored || ir_class(node) == CLASS_MEMORY;
     bool is_free = price && node->op == OP_INPUT;
     int64_t saving = 1 + (is_free ? 0 : bytes_of(ir, node) * (in_memory ? 1 : 2));
+    bool is_second = !price && is_second_layout(c, node);
     bool in_region = node->region && !c->ends_region[node->id];
     bool is_priced = price && !node->region && is_costly(node, stored);
     bool repeats =
@@ -164,12 +176,14 @@ static void add_node(Network *network, const Choice *c, const Node *node, double
         network_add(network, SOURCE, computed, UNCUTTABLE);
     else if (is_priced)
         network_add(network, SOURCE, computed, price_of(ir, node, price));
+    else if (is_second) /* a write and a read on either side; a tie keeps forward's memory low */
+        network_add(network, SOURCE, computed, saving - 1);
     else if (can_save(node))
         network_add(network, SOURCE, computed, elements_of(ir, node) / OPS_PER_BYTE);
     network_add(network, computed, needed,
-                !can_save(node) ? UNCUTTABLE
-                : in_region     ? saving * REGION_PENALTY
-                                : saving);
+                !can_save(node)           ? UNCUTTABLE
+                : in_region && !is_second ? saving * REGION_PENALTY
+                                          : saving);
     for (int i = 0; repeats && i < node->count; i++)
         network_add(network, FIRST_VERTEX + 2 * node->operands[i]->id + 1, computed, UNCUTTABLE);
 }

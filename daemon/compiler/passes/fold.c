@@ -7,6 +7,8 @@
 
 #include "daemon/compiler/passes/passes.h"
 
+enum { LONGEST_SCALING = 8 }; /* ops */
+
 static bool cast_number(DType from, DType to, Number x, Number *result) {
     const DTypeInfo *info = dtype_info(to);
     if (dtype_is_float(from)) {
@@ -102,7 +104,7 @@ static bool holds(DType wide, DType narrow) {
 }
 
 /* The node that supplies all of this one's elements. */
-static const Node *supplier(const Node *node) {
+static Node *supplier(Node *node) {
     while (ir_class(node) == CLASS_VIEW)
         node = node->operands[0];
     return node;
@@ -112,7 +114,7 @@ static const Node *supplier(const Node *node) {
 static bool is_always_true(const Node *node) {
     if (node->op != OP_LE && node->op != OP_LT)
         return false;
-    const Node *a = node->operands[0], *b = node->operands[1];
+    Node *a = node->operands[0], *b = node->operands[1];
     return a->op == OP_CONSTANT && supplier(b)->op == OP_IOTA &&
            a->with.constant.integer < (node->op == OP_LE);
 }
@@ -137,6 +139,8 @@ static Node *fold_view(Ir *ir, const Node *node) {
     Node *source = node->operands[0];
     if (source->op == OP_CONSTANT)
         return ir_constant(ir, node->dtype, node->sizes, source->with.constant);
+    if (node->op == OP_VIEW && !node->sizes.rank && expr_is(ir_numel(ir, source), 1))
+        return ir_reshape(ir, source, node->sizes);
     if (source->op != node->op)
         return NULL;
     if (node->op == OP_RESHAPE)
@@ -145,22 +149,39 @@ static Node *fold_view(Ir *ir, const Node *node) {
                    map_compose(node->with.map, source->with.map));
 }
 
-/* The same elements as they were before a reshape, or NULL. */
-static Node *before_reshape(Ir *ir, const Node *x) {
+/* The same elements as they were before a reshape, or NULL. Up to `most` casts, magnitudes,
+ * scalings and clamps may have followed it. */
+static Node *before_reshape(Ir *ir, const Node *x, int most) {
     if (x->op == OP_RESHAPE)
         return x->operands[0];
-    Node *earlier = x->op == OP_CAST || x->op == OP_ABS ? before_reshape(ir, x->operands[0]) : NULL;
-    return !earlier           ? NULL
-           : x->op == OP_CAST ? ir_cast(ir, earlier, x->dtype)
-                              : ir_pointwise(ir, OP_ABS, earlier, NULL, NULL);
+    bool is_binary = x->op == OP_MUL || x->op == OP_MIN || x->op == OP_MAX;
+    Node *number = is_binary ? supplier(x->operands[1]) : NULL;
+    bool fits = number ? number->op == OP_CONSTANT || !number->sizes.rank
+                       : x->op == OP_CAST || x->op == OP_ABS;
+    Node *earlier = fits && most ? before_reshape(ir, x->operands[0], most - 1) : NULL;
+    if (!earlier)
+        return NULL;
+    if (number && number->op == OP_CONSTANT)
+        number = ir_constant(ir, number->dtype, earlier->sizes, number->with.constant);
+    return x->op == OP_CAST ? ir_cast(ir, earlier, x->dtype)
+                            : ir_pointwise(ir, x->op, earlier, number, NULL);
 }
 
 /* Training in float8 seeks each tensor's greatest magnitude in two shapes. */
 static Node *fold_maximum(Ir *ir, const Node *node) {
     bool is_of_all = node->with.combiner == OP_MAX && expr_is(ir_numel(ir, node), 1);
-    Node *x = is_of_all ? before_reshape(ir, node->operands[0]) : NULL;
+    Node *x = is_of_all ? before_reshape(ir, node->operands[0], LONGEST_SCALING) : NULL;
     return x ? ir_reshape(ir, ir_reduce(ir, OP_MAX, x, axes_all(x->sizes.rank)), node->sizes)
              : NULL;
+}
+
+/* It also rounds each tensor, and casts that magnitude, in two shapes. Before differentiation,
+ * moving a cast would change where gradients are rounded. */
+static Node *fold_cast(Ir *ir, const Node *node) {
+    bool moves = ir->session->subsystem == SUBSYSTEM_POST_GRAD &&
+                 (dtype_is_float8(node->dtype) || expr_is(ir_numel(ir, node), 1));
+    Node *x = moves ? before_reshape(ir, node, LONGEST_SCALING) : NULL;
+    return x ? ir_reshape(ir, x, node->sizes) : fold_pointwise(ir, node);
 }
 
 static Node *simplify(Ir *ir, const Node *node) {
@@ -175,6 +196,8 @@ static Node *simplify(Ir *ir, const Node *node) {
                            op_identity(node->with.combiner, node->dtype));
     if (node->op == OP_REDUCE)
         return fold_maximum(ir, node);
+    if (node->op == OP_CAST)
+        return fold_cast(ir, node);
     return class == CLASS_POINTWISE ? fold_pointwise(ir, node)
            : class == CLASS_VIEW    ? fold_view(ir, node)
                                     : NULL;
