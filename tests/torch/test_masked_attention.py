@@ -73,6 +73,19 @@ def test_a_user_who_names_the_kernels_gets_them(queries, graphs):
     assert applications(graphs, "flash_attention") == applications(graphs, "few_queries") == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 3])
+def test_pytorchs_kernel_takes_a_mask_for_one_key(queries):
+    q, k, v = (leaf(2, 4, length, 16, dtype=torch.float32) for length in (queries, 1, 1))
+    mask = rand(2, 1, queries, 1)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        got, eager = (
+            (y := attend(q, k, v, mask), torch.autograd.grad(y.square().sum(), (q, k, v)))
+            for attend in (whole(F.scaled_dot_product_attention), F.scaled_dot_product_attention)
+        )
+    torch.testing.assert_close(got, eager)
+
+
 def test_a_window_is_never_stored(graphs, daemon):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, (KEY <= QUERY) & (QUERY - KEY < 50))

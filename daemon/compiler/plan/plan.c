@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/plan/plan.h"
 #include "daemon/compiler/flash/flash.h"
 #include "daemon/compiler/plan/sizes.h"
 
@@ -201,10 +202,21 @@ static Gcd__Convolution *make_convolution(Planner *n, const Node *node) {
     return step;
 }
 
+/* PyTorch's attention wants a stride of 1 along a row, even a row of one element. */
+static View *view_for_attention(Planner *n, const Node *node) {
+    Node twin = *node;
+    int last = node->sizes.rank - 1;
+    if (last >= 0 && expr_is(node->sizes.at[last], 1))
+        twin.location.strides.at[last] = ir_int(n->ir, 1);
+    return view_of(n, &twin);
+}
+
 static Gcd__Library *make_library(Planner *n, const Node *node) {
     Gcd__Library *library = arena_copy(n->arena, node->with.library, sizeof *library);
+    bool attends = plan_token_count(library->op) > 0;
     for (int i = 0; i < node->count; i++)
-        ADD(n->arena, library, operands, view_of(n, node->operands[i]));
+        ADD(n->arena, library, operands,
+            (attends ? view_for_attention : view_of)(n, node->operands[i]));
     EACH (result, n->results[node->id]) {
         ADD(n->arena, library, results, view_of(n, result));
         if (library->wanted >> result->with.position)
