@@ -105,7 +105,9 @@ def float8_layer(width):
 
 
 @each_way
-@pytest.mark.parametrize("rows", [16, 1040], ids=["small", "tiled"])
+@pytest.mark.parametrize(
+    "rows", [pytest.param(16, marks=pytest.mark.full), 1040], ids=["small", "tiled"]
+)
 def test_forward_rounds_for_backward_too(rows, how):
     layer, x = float8_layer(528), leaf(2, rows, 528, dtype=torch.float32)
 
