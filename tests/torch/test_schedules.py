@@ -299,3 +299,18 @@ def test_one_kernel_stores_a_result_in_both_layouts(shape, dtype, graphs, daemon
 def test_a_transpose_shares_no_kernel_with_another_reader(graphs, daemon):
     check(lambda x: (x.T.contiguous(), x * 2), rand(1024, 1024))
     assert len(launched(graphs, daemon)) == 2
+
+
+def rotated_heads(x, weight):
+    heads = F.rms_norm(F.linear(x, weight).unflatten(2, (4, 16)), [16]).transpose(1, 2)
+    return heads + torch.cat([-heads[..., 8:], heads[..., :8]], 3)
+
+
+def swapped_rows(x, weight):
+    return F.linear(x, weight).transpose(0, 1).contiguous().sin()
+
+
+@pytest.mark.parametrize("function", [rotated_heads, swapped_rows])
+def test_a_gradient_is_made_once_in_the_layout_of_its_products(function, graphs, daemon):
+    check_gradients(function, leaf(2, 24, 8), leaf(64, 8))
+    assert len(launched(graphs, daemon)) == 2

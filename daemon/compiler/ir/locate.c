@@ -81,6 +81,22 @@ static bool joins_rows(const Node *node) {
            ir_order(node->operands[1]).at[last] != last;
 }
 
+/* An update may put its piece's dimensions in other places, as a slice's gradient after a transpose
+ * does. */
+static Order order_of_piece(const Node *update) {
+    const Node *piece = update->operands[1];
+    const Map *map = update->with.map;
+    Dims strides = dims_filled(update->sizes.rank, expr_int(map->start.at[0]->algebra, 0));
+    bool moves = false;
+    for (int k = 0; k < piece->sizes.rank; k++) {
+        if (!expr_is(map->step.at[k], 0)) {
+            strides.at[map->axis[k]] = piece->strides.at[k];
+            moves |= map->axis[k] != k;
+        }
+    }
+    return moves ? order_of(&update->sizes, &strides) : ir_order(piece);
+}
+
 static Order choose_order(const Node *node) {
     if (joins_rows(node))
         return order_row_major();
@@ -88,7 +104,7 @@ static Order choose_order(const Node *node) {
         return order_of(&node->sizes, &node->location.strides);
     for (int i = 0; node->op != OP_GATHER && i < node->count; i++)
         if (node->operands[i]->sizes.rank == node->sizes.rank && has_opinion(node->operands[i]))
-            return ir_order(node->operands[i]);
+            return node->op == OP_UPDATE && i ? order_of_piece(node) : ir_order(node->operands[i]);
     return order_row_major();
 }
 

@@ -17,17 +17,31 @@ static bool suits_matmul(const Node *x) {
                               : has_runs(x, 2, 1) || has_runs(x, 1, 2);
 }
 
+/* Of all of a batch of matrices. */
+static bool is_transpose(const Node *x) {
+    if (x->op != OP_VIEW || x->sizes.rank != 3 || x->operands[0]->sizes.rank != 3)
+        return false;
+    const Map *map = x->with.map;
+    const Expr *const *from = x->operands[0]->sizes.at;
+    return dims_equal(&x->sizes, &DIMS(from[0], from[2], from[1])) && map->axis[1] == 2 &&
+           map->axis[2] == 1 && map->step.at[0]->min >= 0 && expr_is(map->step.at[1], 1) &&
+           expr_is(map->step.at[2], 1);
+}
+
+/* Both gradients of a product read one matrix, one of them transposed. They share its copy. */
+static Node *place(Ir *ir, Node *x) {
+    bool is_by_columns = x->sizes.rank == 3 && ir_order(x).at[2] == 1;
+    if (is_by_columns && is_transpose(x))
+        return ir_review(ir, x, place(ir, x->operands[0]));
+    Order order = is_by_columns ? (Order){{0, 2, 1}} : order_row_major();
+    return ir_copy(ir, x, dims_dense(&x->sizes, order), COPY_LAYOUT);
+}
+
 static Node *place_node(Ir *ir, Node *node, void *context) {
     (void)context;
-    for (int i = 0; node->op == OP_MATMUL && i < node->count; i++) {
-        Node *x = node->operands[i];
-        if (suits_matmul(x))
-            continue;
-        Order order = order_row_major();
-        if (x->sizes.rank == 3 && ir_order(x).at[2] == 1)
-            order = (Order){{0, 2, 1}};
-        node->operands[i] = ir_copy(ir, x, dims_dense(&x->sizes, order), COPY_LAYOUT);
-    }
+    for (int i = 0; node->op == OP_MATMUL && i < node->count; i++)
+        if (!suits_matmul(node->operands[i]))
+            node->operands[i] = place(ir, node->operands[i]);
     return node;
 }
 
