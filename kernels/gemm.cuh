@@ -20,6 +20,7 @@ struct Term {
 // `Shape` has T, and these constants:
 //
 //   COLUMNS, STAGES, BYTES    of a tile; in the ring; of shared memory
+//   PARTS                     of a row of the result: a tile has the same columns of each
 //   FINISHERS                 warps: 3 or 7
 //   A_DOWN, B_DOWN            whether the sum runs down the columns of the operand, as it lies
 //   HAS_BIAS, GROUPING
@@ -28,6 +29,7 @@ template <class Shape>
 struct Gemm {
     typedef typename Shape::T T;
     static constexpr int ROWS = 128, COLUMNS = Shape::COLUMNS, DEPTH = 64, STAGES = Shape::STAGES;
+    static constexpr int PARTS = Shape::PARTS, WIDTH = COLUMNS / PARTS; // of a part, in a tile
     static constexpr int MULTIPLIERS = 8, FINISHERS = Shape::FINISHERS; // warps
     static constexpr int BAND = 16; // the height in tiles of what runs together
     // Such a block starts with too few registers for sums of 256 columns.
@@ -63,8 +65,8 @@ struct Gemm {
         }
     };
 
-    int rows, columns, blocks;
-    int groups, extent; // what they cut up
+    int rows, columns, blocks; // the columns are those of one part
+    int groups, extent;        // what they cut up
     const int *ends;
     Shared &shared = dynamic_shared<Shared, Shape::BYTES>();
 
@@ -73,7 +75,7 @@ struct Gemm {
     template <class Visit>
     DEVICE void for_each_tile(const Visit &visit) const {
         constexpr bool BY_ROWS = Shape::GROUPING == ROW_GROUPS;
-        const unsigned wide = (columns + COLUMNS - 1) / COLUMNS;
+        const unsigned wide = (columns + WIDTH - 1) / WIDTH;
         unsigned i = blockIdx.x, parity = 0;
         for (int group = 0, start = 0; group < (Shape::GROUPING ? groups + BY_ROWS : 1); group++) {
             const int end = group < groups && Shape::GROUPING
@@ -84,7 +86,7 @@ struct Gemm {
                 const unsigned top = i / (BAND * wide) * BAND, within = i - top * wide;
                 const unsigned height = minimum<unsigned>(high - top, BAND);
                 const int row = (BY_ROWS ? start : 0) + (top + within % height) * ROWS;
-                visit(Job{row, int(within / height) * COLUMNS, group, start, end}, parity);
+                visit(Job{row, int(within / height) * WIDTH, group, start, end}, parity);
             }
             i -= high * wide;
             start = end;
@@ -97,12 +99,12 @@ struct Gemm {
                                                                       : term.depth;
     }
 
-    template <bool DOWN, class Operand>
-    static DEVICE void copy(Operand &tile, const TensorMap &source, int matrix, int line, int k,
+    // So many rows of the left operand or columns of the right, which land one after another.
+    template <bool DOWN, int LINES>
+    static DEVICE void copy(T *to, const TensorMap &source, int matrix, int line, int k,
                             Barrier &full) {
-        UNROLLED for (int p = 0; p < tile.PANELS; p++) {
-            copy_box(tile.panels[p], source, 0, matrix, DOWN ? k : line,
-                     (DOWN ? line : k) + p * tile.WIDTH, full);
+        UNROLLED for (int i = 0; i < LINES; i += DOWN ? 64 : LINES) {
+            copy_box(to + i * DEPTH, source, 0, matrix, DOWN ? k : line, DOWN ? line + i : k, full);
         }
     }
 
@@ -114,9 +116,12 @@ struct Gemm {
             Barrier &full = shared.full[ring.slot];
             shared.empty[ring.slot].wait(ring.round ^ 1);
             expect_bytes(full, sizeof stage);
-            copy<Shape::A_DOWN>(stage.a, term.a, 0, job.row, k, full);
-            copy<Shape::B_DOWN>(stage.b, term.b, Shape::GROUPING == ROW_GROUPS ? job.group : 0,
-                                job.column, k, full);
+            copy<Shape::A_DOWN, ROWS>(stage.a.at(0, 0), term.a, 0, job.row, k, full);
+            UNROLLED for (int part = 0; part < PARTS; part++) {
+                copy<Shape::B_DOWN, WIDTH>(stage.b.at(0, 0) + part * WIDTH * DEPTH, term.b,
+                                           Shape::GROUPING == ROW_GROUPS ? job.group : 0,
+                                           part * columns + job.column, k, full);
+            }
             full.arrive();
         }
     }
@@ -173,8 +178,9 @@ struct Gemm {
         for_each_tile([&](const Job &job, unsigned parity) {
             Chunk<T, 2> biases[COLUMNS / 64];
             UNROLLED for (int i = 0; Shape::HAS_BIAS && i < COLUMNS / 64; i++) {
-                const int column = job.column + i * 64 + threadIdx.x % 32 * 2;
-                biases[i] = load_chunk<2, false>(bias + minimum(column, columns - 2), true);
+                const int column =
+                    minimum<int>(job.column + i * 64 % WIDTH + threadIdx.x % 32 * 2, columns - 2);
+                biases[i] = load_chunk<2, false>(bias + i * 64 / WIDTH * columns + column, true);
             }
             int steps = 0;
             UNROLLED for (int t = 0; t < COUNT; t++) steps +=
@@ -200,16 +206,20 @@ struct Gemm {
 
     template <int AHEAD, class Epilogue>
     DEVICE void finish_packs(const Job &job, int pack, const Epilogue &epilogue) const {
-        const int row = minimum(quotient(pack, COLUMNS / 8), ROWS - 1), x = rest(pack, COLUMNS / 8);
+        const int row = minimum(quotient(pack, WIDTH / 8), ROWS - 1), x = rest(pack, WIDTH / 8);
         const int end = Shape::GROUPING == ROW_GROUPS ? job.end : rows;
         const int above = Shape::GROUPING == SUM_GROUPS ? job.group * rows : 0;
         const bool is_live =
-            pack < ROWS * COLUMNS / 8 && job.row + row < end && job.column + 8 * x < columns;
+            pack < ROWS * WIDTH / 8 && job.row + row < end && job.column + 8 * x < columns;
         const auto finish_pack = epilogue(above + minimum(job.row + row, end - 1),
                                           minimum(job.column / 8 + x, columns / 8 - 1), is_live);
         if constexpr (AHEAD > 1)
             finish_packs<AHEAD - 1>(job, pack + 32 * FINISHERS, epilogue);
-        const Pack<T, 8> products = *reinterpret_cast<Pack<T, 8> *>(shared.result.at(row, 8 * x));
+        Pack<T, 8> products[PARTS];
+        UNROLLED for (int part = 0; part < PARTS; part++) {
+            products[part] =
+                *reinterpret_cast<Pack<T, 8> *>(shared.result.at(row, part * WIDTH + 8 * x));
+        }
         finish_pack(products);
     }
 
@@ -218,7 +228,7 @@ struct Gemm {
         for_each_tile([&](const Job &job, unsigned parity) {
             shared.result_full.wait(parity);
             UNROLLED_BY(1)
-            for (int pack = threadIdx.x - 32 * MULTIPLIERS; pack < ROWS * COLUMNS / 8;
+            for (int pack = threadIdx.x - 32 * MULTIPLIERS; pack < ROWS * WIDTH / 8;
                  pack += Shape::AHEAD * 32 * FINISHERS)
                 finish_packs<Shape::AHEAD>(job, pack, epilogue);
             shared.result_empty.arrive();
@@ -226,7 +236,7 @@ struct Gemm {
     }
 
     // `epilogue(row, x, is_live)` starts its loads for pack x of that row, and gives a function
-    // that takes the pack's eight products. It stores nothing unless they are live.
+    // that takes that pack of each part. It stores nothing unless they are live.
     template <int COUNT, class Epilogue>
     DEVICE void run(const Term (&terms)[COUNT], const T *bias, const Epilogue &epilogue) const {
         if (threadIdx.x <= STAGES) {

@@ -34,6 +34,7 @@ compiler_sources = files(
   'gemm/cost.c',
   'gemm/epilogues.c',
   'gemm/operands.c',
+  'gemm/shares.c',
   'gemm/terms.c',
   'grad/backwards.c',
   'grad/derivatives.c',

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.checks import DEVICE, Counting, compare, leaf, rand, sweep, tensor
 from support.gradients import check_gradients, compare_gradients, whole
-from support.plans import launched, shown
+from support.plans import applications, launched, shown
 
 pytestmark = pytest.mark.sanitized(False)
 
@@ -42,6 +42,24 @@ def test_groups_of_rows_and_their_gradients(name, is_transposed, graphs, daemon)
     compiled = whole(experts(torch._grouped_mm, is_transposed))
     compare_gradients(compiled, experts(by_rows, is_transposed), *args)
     assert "gemm" in launched(graphs, daemon) and not graphs[-1][1]["opaque"]
+
+
+@needs_hopper
+@pytest.mark.parametrize("rows", [ROWS, pytest.param(20000, marks=pytest.mark.gpu)])
+def test_a_gate_joins_the_products_around_it(rows, graphs):
+    def layer(multiply):
+        def function(x, both, down, ends):
+            gates, values = multiply(x, both.mT, ends).chunk(2, 1)
+            return multiply(gates * values, down.mT, ends)
+
+        return function
+
+    width, inner = (72, 40) if rows == ROWS else (2056, 520)
+    ends = tensor([3, rows // 2, rows // 2, rows - 9], torch.int32)
+    shapes = (rows, width), (4, 2 * inner, width), (4, width, inner)
+    args = [leaf(*sizes, dtype=BF16) for sizes in shapes]
+    compare_gradients(whole(layer(torch._grouped_mm)), layer(by_rows), *args, ends)
+    assert applications(graphs, "epilogues") == (1 if rows == ROWS else 2)  # its gradient, if large
 
 
 @needs_hopper

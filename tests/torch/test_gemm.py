@@ -30,6 +30,21 @@ EPILOGUES = {
     "broadcast": lambda a, b, bias, z: ((a @ b) * bias + z[:, :1]).float(),
     "two_results": lambda a, b, bias, z: ((y := a @ b) > z, (y * 8).float()),
     "strided": lambda a, b, bias, z: a @ b - z.flip(1),
+    "two_halves": lambda a, b, bias, z: torch.cat([(y := a @ b).relu(), y * z], 1),
+    "twice_read": lambda a, b, bias, z: ((y := (a @ b).repeat(1, 2).exp() + z.repeat(1, 2)), y * y),
+}
+
+
+def gate(y):
+    gates, values = y.chunk(2, -1)
+    return F.silu(gates) * values
+
+
+# These read both halves of a row. Tiles of 192 columns cannot, so they have one way fewer.
+GATES = {
+    "biased": lambda a, b, bias, z: gate(torch.addmm(bias, a, b)),
+    "kept": lambda a, b, bias, z: (gate(y := a @ b) + z[:, ::2], y),
+    "second_half": lambda a, b, bias, z: (a @ b).chunk(2, 1)[1].exp(),
 }
 
 
@@ -52,6 +67,19 @@ def test_an_epilogue(name, way, layout, dtype, graphs, daemon, monkeypatch):
     rig(monkeypatch, daemon, way)
     function = EPILOGUES[name]
     compare(tuned(function), function, *operands(128 + 8 * way, 264, 200, dtype, layout))
+    assert launched(graphs, daemon) == ["gemm"]
+
+
+GATE_CASES = list(product(GATES, OWN[:-1], ["nn", "nt", "tn", "tt"], [BF16, F16]))
+
+
+@pytest.mark.parametrize(
+    ("name", "way", "layout", "dtype"), list(sweep(GATE_CASES, 24, lambda _, way, *__: way))
+)
+def test_an_epilogue_of_both_halves(name, way, layout, dtype, graphs, daemon, monkeypatch):
+    rig(monkeypatch, daemon, way)
+    function = GATES[name]
+    compare(tuned(function), function, *operands(128 + 8 * way, 272, 200, dtype, layout))
     assert launched(graphs, daemon) == ["gemm"]
 
 
@@ -81,6 +109,18 @@ def test_many_tiles_with_gradients(way, daemon, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("way", OWN[:-1])
+def test_many_tiles_of_halves_with_gradients(way, daemon, monkeypatch):
+    def function(x, both, down, bias):
+        return F.linear(gate(F.linear(x, both, bias)), down)
+
+    rig(monkeypatch, daemon, way)
+    shapes = (4000 + 8 * way, 520), (4112, 520), (520, 2056), (4112,)
+    args = [(rand(*sizes, dtype=BF16) / 4).requires_grad_() for sizes in shapes]
+    compare_gradients(tuned(function), function, *args)
+
+
+@pytest.mark.gpu
 def test_the_cost_model_fuses_a_large_product(graphs, daemon):
     check(EPILOGUES["gated"], *operands(8192, 4096, 2048))
     assert launched(graphs, daemon) == ["gemm"]
@@ -100,6 +140,9 @@ def overwriting(a, b, bias, z):
 NO_EPILOGUES = {
     "transposed": lambda a, b, bias, z: z.T.contiguous() + (a @ b).T,
     "shifted": lambda a, b, bias, z: (y := a @ b) + y.roll(1, 1),
+    "halves_of_rows": lambda a, b, bias, z: gate((a @ b).T),
+    "alternating": lambda a, b, bias, z: (y := a @ b)[:, ::2] * y[:, 1::2],
+    "halves_swapped": lambda a, b, bias, z: torch.cat([(y := a @ b).flip(1), y], 1) * 2,
     "indexed": lambda a, b, bias, z: a @ b + z[bias[: len(z)].long().abs().clamp(max=3)],
     "unaligned": lambda a, b, bias, z: a[:, 1:57] @ b[:56] + z,
     "overwriting": overwriting,

@@ -78,7 +78,7 @@ typedef struct {
     void (*after_load)(Emitter *e, const Scalar *load, const char *buffer, const Expr *first);
     /* Stands for the store of a member that is a term. */
     void (*add_term)(Emitter *e, const Member *member, const char *value);
-    /* Its pack is not loaded. It is called `products` in what follows `after_loads`. */
+    /* Its packs are not loaded: `after_loads` defines them. */
     const Node *given;
     void (*after_loads)(Emitter *e);
 } Access;
@@ -87,8 +87,11 @@ typedef struct {
 
 /* Plans the phases and the unrolling, and writes nothing yet. The group of a matrix op has none. */
 Emitter *emitter_new(const Group *group, Geometry geometry);
-/* These write into the other's kernel: another group, or some of a body's scalars. */
+/* These write into the other's kernel: another group; the same, at the points for which the caller
+ * has made its body; or some of a body's scalars. */
 Emitter *emitter_for_group(const Emitter *whole, const Group *group, Geometry geometry);
+Emitter *emitter_for_points(const Emitter *whole, const Group *group, Geometry geometry,
+                            Body *body);
 Emitter *emitter_for_body(const Emitter *whole, Body *body);
 /* Names a variable, which the schedule is to define. Returns it. */
 const Expr *emitter_name(Emitter *e, const char *name, const Expr *variable);

@@ -47,6 +47,15 @@ Emitter *emitter_for_body(const Emitter *whole, Body *body) {
     return e;
 }
 
+Emitter *emitter_for_points(const Emitter *whole, const Group *group, Geometry geometry,
+                            Body *body) {
+    Emitter *e = with_body(whole, group, geometry, body);
+    emitter_plan_phases(e);
+    emitter_plan_unrolling(e);
+    bound_body(e);
+    return e;
+}
+
 Emitter *emitter_for_group(const Emitter *whole, const Group *group, Geometry geometry) {
     Body *body = body_new(group->body->f, group->anchor ? group->anchor : group->members.at[0]);
     body->row = geometry.row;
@@ -56,11 +65,7 @@ Emitter *emitter_for_group(const Emitter *whole, const Group *group, Geometry ge
     EACH (member, group->members)
         if (!body_add(body, member))
             COMPILER_BUG(whole->ir->session, "node %%%d no longer fits its kernel", member->id);
-    Emitter *e = with_body(whole, group, geometry, body);
-    emitter_plan_phases(e);
-    emitter_plan_unrolling(e);
-    bound_body(e);
-    return e;
+    return emitter_for_points(whole, group, geometry, body);
 }
 
 Emitter *emitter_new(const Group *group, Geometry geometry) {

@@ -178,9 +178,6 @@ void emit_work(Emitter *e, const Segment *segment, const Access *access) {
     }
     if (access->after_loads)
         access->after_loads(e);
-    EACH (scalar, segment->scalars)
-        if (scalar->kind == SCALAR_LOAD && scalar->source == access->given)
-            line(e, "const auto &%s_pack = products;", spell_name(e, scalar));
     EACH (member, segment->stores)
         if (emitter_store_address(e, member))
             line(e, "Pack<%s, %d> out%zu;", spell_stored_type(member->node->dtype),

@@ -18,11 +18,17 @@ static const double PER_WEIGHT_IN_A_WARP = 0.35, PER_BYTE_IN_A_WARP = 1.0;
 /* The part of an epilogue's time by which it holds up the main loop. */
 static const double HINDRANCE = 0.2;
 
+enum { PANEL_COLUMNS = 64 };
 enum { SPARE_BYTES = 2048 }; /* for aligning, and for the barriers */
 
 int gemm_shared_bytes(const GemmTiling *t) {
     return SPARE_BYTES +
            2 * (t->stages * (GEMM_ROWS + t->columns) * GEMM_DEPTH + GEMM_ROWS * t->columns);
+}
+
+/* Each part takes whole panels. */
+bool gemm_tiling_fits(const GemmTiling *tiling, EpilogueCost cost) {
+    return tiling->columns % (cost.parts * PANEL_COLUMNS) == 0;
 }
 
 static int64_t count_pieces(const Expr *size, int each) {
@@ -70,7 +76,8 @@ static double time_fused(const Target *target, const Node *matmul, EpilogueCost 
 const GemmTiling *gemm_best_tiling(const Target *target, const Node *matmul, EpilogueCost cost) {
     const GemmTiling *best = gemm_tilings;
     for (const GemmTiling *t = best + 1; t < gemm_tilings + GEMM_TILINGS; t++)
-        if (time_fused(target, matmul, cost, t) < time_fused(target, matmul, cost, best))
+        if (gemm_tiling_fits(t, cost) &&
+            time_fused(target, matmul, cost, t) < time_fused(target, matmul, cost, best))
             best = t;
     return best;
 }

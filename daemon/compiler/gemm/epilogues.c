@@ -24,11 +24,10 @@ static Group *find_first_reader(const Fusion *f, const Group *product) {
     return NULL;
 }
 
-/* Each thread must need just the results at its own place. With an assertion in the kernel, the
- * tensor cores' instructions would run one at a time. A trial could give no sound indices. */
-static bool follows_in_step(const Fusion *f, const Group *group, const Node *product) {
-    if (!group_is_kernel(group) || group->anchor || group->body->rows != ir_numel(f->ir, product) ||
-        group->body->weight > HEAVIEST ||
+/* With an assertion in the kernel, the tensor cores' instructions would run one at a time. A trial
+ * could give no sound indices. */
+static bool is_plain(const Fusion *f, const Group *group, const Node *product) {
+    if (!group_is_kernel(group) || group->anchor || group->body->weight > HEAVIEST ||
         group_count_buffers(f, group) + (size_t)product->count >= MAX_BUFFERS)
         return false;
     bool stores = false;
@@ -37,9 +36,6 @@ static bool follows_in_step(const Fusion *f, const Group *group, const Node *pro
             return false;
         stores |= f->of[member->id].escapes;
     }
-    EACH (scalar, group->body->scalars)
-        if (scalar->source == product && (scalar->index != group->body->row || scalar->mask))
-            return false;
     return stores && !body_takes_indices(group->body);
 }
 
@@ -54,14 +50,15 @@ static bool is_large(const Fusion *f, const Node *node, const Node *product) {
     return expr_hint(ir_numel(f->ir, node)) >= expr_hint(ir_numel(f->ir, product)) / 4;
 }
 
-static EpilogueCost cost_of(const Fusion *f, const Body *body, const Node *product) {
-    EpilogueCost cost = {(double)body->weight};
+static EpilogueCost cost_of(const Fusion *f, const GemmShare *share, const Node *product) {
+    const Body *body = share->body;
+    double bytes = 0;
     EACH (scalar, body->scalars)
         if (scalar->kind == SCALAR_LOAD && is_large(f, scalar->source, product))
-            cost.bytes += dtype_info(scalar->dtype)->bytes;
+            bytes += dtype_info(scalar->dtype)->bytes;
     EACH (member, body->members)
-        cost.bytes += f->of[member->node->id].escapes ? dtype_info(member->node->dtype)->bytes : 0;
-    return cost;
+        bytes += f->of[member->node->id].escapes ? dtype_info(member->node->dtype)->bytes : 0;
+    return (EpilogueCost){(double)body->weight / share->parts, bytes / share->parts, share->parts};
 }
 
 static bool is_read_elsewhere(const Fusion *f, const Node *product, const Group *reader) {
@@ -88,10 +85,13 @@ GemmSites gemm_find_sites(const Fusion *f) {
             (gemm_needs_kernel(product) || (gemm_suits(ir, product) && gemm_can_read(ir, product)))
                 ? find_first_reader(f, group)
                 : NULL;
-        if (!reader || is_taken[reader->position] || !follows_in_step(f, reader, product) ||
+        if (!reader || is_taken[reader->position] || !is_plain(f, reader, product) ||
             !can_run_later(f, product))
             continue;
-        EpilogueCost cost = cost_of(f, reader->body, product);
+        GemmShare share = gemm_share(reader, product);
+        if (!share.body)
+            continue;
+        EpilogueCost cost = cost_of(f, &share, product);
         if ((gemm_needs_kernel(product) &&
              !gemm_gains_by_epilogue(ir->session->target, product, cost)) ||
             !session_applies(ir->session, PASS_EPILOGUES, product->call))

@@ -7,7 +7,7 @@
 
 #include "daemon/compiler/fuse/fusion.h"
 
-enum { GEMM_ROWS = 128, GEMM_DEPTH = 64, GEMM_MOST_TERMS = MAX_TENSOR_MAPS / 2 };
+enum { GEMM_ROWS = 128, GEMM_DEPTH = 64, GEMM_LANES = 8, GEMM_MOST_TERMS = MAX_TENSOR_MAPS / 2 };
 
 /* A GROUPED's `position`, as in kernels/gemm.cuh. Its last operand has the end of each group.
  *
@@ -60,14 +60,15 @@ typedef struct GemmTiling {
 enum { GEMM_TILINGS = 4 };
 extern const GemmTiling gemm_tilings[GEMM_TILINGS];
 
-/* For each element. */
 typedef struct {
-    double weight, bytes;
+    double weight, bytes; /* for each of the product's elements */
+    int parts;            /* as in GemmShare */
 } EpilogueCost;
 
-static const EpilogueCost ONLY_STORING = {0, 2};
+static const EpilogueCost ONLY_STORING = {0, 2, 1};
 
 int gemm_shared_bytes(const GemmTiling *tiling);
+bool gemm_tiling_fits(const GemmTiling *tiling, EpilogueCost cost);
 /* For symbolic sizes and for groups it is a guess. */
 int64_t gemm_count_tiles(const Node *matmul, const GemmTiling *tiling);
 const GemmTiling *gemm_best_tiling(const Target *target, const Node *matmul, EpilogueCost cost);
@@ -82,6 +83,19 @@ bool gemm_gains_by_epilogue(const Target *target, const Node *product, EpilogueC
 /* Moves a constant factor from a product's result to an operand that is much smaller. */
 void scale_products(Ir *ir);
 void sum_products(Ir *ir);
+
+/* shares.c */
+
+/* An epilogue's row is as long as the product's, or half or twice as long. The longer of the two
+ * then has two *parts*, as a gate and what it gates are, or their gradients. */
+typedef struct {
+    struct Body *body;       /* NULL if a thread would need another's results */
+    int parts;               /* of the product's row */
+    int64_t width;           /* of a part */
+    const Expr *row, *x, *l; /* the body's variables: a row, a pack in a part, and a lane */
+} GemmShare;
+
+GemmShare gemm_share(const Group *epilogue, const Node *product);
 
 /* epilogues.c */
 

@@ -43,7 +43,8 @@ static Ways list_ways(const Ir *ir, const GemmSite *site) {
     for (int i = 0; !must_fuse && i < ALGORITHMS; i++)
         add_way(ir, &ways, (Way){NULL, i});
     for (int i = 0; may_fuse && i < GEMM_TILINGS; i++)
-        add_way(ir, &ways, (Way){&gemm_tilings[i]});
+        if (gemm_tiling_fits(&gemm_tilings[i], site->cost))
+            add_way(ir, &ways, (Way){&gemm_tilings[i]});
     return ways;
 }
 

@@ -6,8 +6,7 @@
 #include "daemon/compiler/schedule/schedule.h"
 
 enum {
-    OTHER_WARPS = 9, /* than those that finish */
-    LANES = 8,
+    OTHER_WARPS = 9,  /* than those that finish */
     HELD_BYTES = 128, /* that a thread has on their way */
     MOST_AHEAD = 4,
 };
@@ -37,48 +36,63 @@ static const char *spell_operand(Emitter *e, int position, int lines) {
 }
 
 static void begin_finishing(Emitter *e) {
-    line(e, "return [=](const Products &products) {");
+    line(e, "return [=](const Products *products) {");
+}
+
+static void take_products(Emitter *e) {
+    const Group *group = e->geometry.details;
+    begin_finishing(e);
+    EACH (load, e->body->scalars)
+        if (load->source == group->anchor)
+            line(e, "const auto &%s_pack = products[%d];", spell_name(e, load),
+                 load->index->min > 0);
 }
 
 /* Returns the bytes that its loads hold. */
-static int define_epilogue(Emitter *e) {
+static int emit_share(Emitter *e, const GemmShare *share) {
     const Group *group = e->group;
-    Node *product = group->anchor;
-    const Expr *columns = product->sizes.at[2];
+    Geometry g = geometry_with_lanes_across(group->body, GEMM_LANES);
+    g.x = share->x;
+    g.l = share->l;
+    g.details = group;
+    emitter_name(e, "row", share->row);
+    Emitter *own = emitter_for_points(e, group->epilogue, g, share->body);
+    emit_work(own, &own->phases.at[0]->once,
+              &(Access){"live", .given = group->anchor, take_products});
+    EACH (node, own->body->visited)
+        body_visit(e->body, node);
     int bytes = 0;
-    line(e, "const auto epilogue = [&](index row, index x, bool live) {");
-    if (group->epilogue) {
-        Geometry g = geometry_with_lanes_across(group->body, LANES);
-        g.x = expr_variable(expr_over(columns, LANES), 0);
-        const Expr *row = emitter_name(
-            e, "row", expr_variable(expr_mul(product->sizes.at[0], product->sizes.at[1]), 0));
-        g.row = expr_add(expr_mul(row, columns), expr_add(expr_times(g.x, LANES), g.l));
-        Emitter *own = emitter_for_group(e, group->epilogue, g);
-        emit_work(own, &own->phases.at[0]->once,
-                  &(Access){"live", .given = product, begin_finishing});
-        EACH (scalar, own->body->scalars)
-            if (scalar->kind == SCALAR_LOAD && scalar->source != product &&
-                (scalar->uses & USES_LANE))
-                bytes += LANES * dtype_info(scalar->dtype)->bytes;
-        EACH (node, own->body->visited)
-            body_visit(e->body, node);
-    } else {
-        begin_finishing(e);
-    }
-    if (group->keeps_product)
-        line(e, "if (live) store_pack(%s, row * %" PRId64 " + x * %d, products);",
-             spell_buffer(e, product, true, true), columns->min, LANES);
-    line(e, "};");
-    line(e, "};");
+    EACH (scalar, own->body->scalars)
+        if (scalar->kind == SCALAR_LOAD && scalar->source != group->anchor &&
+            (scalar->uses & USES_LANE))
+            bytes += GEMM_LANES * dtype_info(scalar->dtype)->bytes;
     return bytes;
 }
 
-static void define_shape(Emitter *e, int held_bytes) {
+static int define_epilogue(Emitter *e, const GemmShare *share) {
+    Node *product = e->group->anchor;
+    int held_bytes = 0;
+    line(e, "const auto epilogue = [&](index row, index x, bool live) {");
+    if (share->body)
+        held_bytes = emit_share(e, share);
+    else
+        begin_finishing(e);
+    for (int part = 0; e->group->keeps_product && part < share->parts; part++)
+        line(e, "if (live) store_pack(%s, row * %" PRId64 " + %" PRId64 " + x * %d, products[%d]);",
+             spell_buffer(e, product, true, true), product->sizes.at[2]->min, part * share->width,
+             GEMM_LANES, part);
+    line(e, "};");
+    line(e, "};");
+    return held_bytes;
+}
+
+static void define_shape(Emitter *e, int parts, int held_bytes) {
     const Node *product = e->group->anchor;
     const GemmTiling *t = e->group->tiling;
     int ahead = held_bytes ? HELD_BYTES / held_bytes : 1;
     const ShapeConstant constants[] = {
         {"COLUMNS", t->columns},
+        {"PARTS", parts},
         {"STAGES", t->stages},
         {"BYTES", e->kernel->shared_bytes},
         {"FINISHERS", t->finishers},
@@ -100,7 +114,7 @@ static const char *spell_vector(Emitter *e, const Node *x) {
 }
 
 /* Returns the number of blocks. */
-static const Expr *define_gemm(Emitter *e) {
+static const Expr *define_gemm(Emitter *e, int64_t width) {
     const Target *target = e->ir->session->target;
     const Node *product = e->group->anchor,
                *ends = gemm_grouping(product) ? product->operands[2] : NULL;
@@ -110,8 +124,7 @@ static const Expr *define_gemm(Emitter *e) {
     const char *rows = spell_integer(e, product->sizes.at[1]), *count = spell_integer(e, blocks);
     const char *extent = gemm_grouping(product) == GEMM_SUM_GROUPS ? "terms[0].depth" : rows;
     line(e, "const Gemm<Shape> gemm{int(%s), %" PRId64 ", int(%s), %" PRId64 ", int(%s), %s};",
-         rows, product->sizes.at[2]->min, count, ends ? ends->sizes.at[0]->min : 0, extent,
-         spell_vector(e, ends));
+         rows, width, count, ends ? ends->sizes.at[0]->min : 0, extent, spell_vector(e, ends));
     return blocks;
 }
 
@@ -124,17 +137,19 @@ static const Expr *emit(Emitter *e) {
     e->kernel->resident = 1;
     e->kernel->shared_bytes = gemm_shared_bytes(tiling);
     body_visit(e->body, product);
-    line(e, "typedef Pack<%s, %d> Products;", type, LANES);
-    define_shape(e, define_epilogue(e));
+    line(e, "typedef Pack<%s, %d> Products;", type, GEMM_LANES);
+    GemmShare share = e->group->epilogue ? gemm_share(e->group->epilogue, product)
+                                         : (GemmShare){.parts = 1, product->sizes.at[2]->min};
+    define_shape(e, share.parts, define_epilogue(e, &share));
 
     line(e, "const Term terms[] = {");
     for (int i = 0; i + 1 < product->count; i += 2) {
         const char *a = spell_operand(e, i, GEMM_ROWS),
-                   *b = spell_operand(e, i + 1, tiling->columns);
+                   *b = spell_operand(e, i + 1, tiling->columns / share.parts);
         line(e, "{%s, %s, int(%s)},", a, b, spell_integer(e, product->operands[i]->sizes.at[2]));
     }
     line(e, "};");
-    const Expr *blocks = define_gemm(e);
+    const Expr *blocks = define_gemm(e, share.width);
     line(e, "gemm.run(terms, %s, epilogue);", spell_vector(e, gemm_bias_of(product)));
     return blocks;
 }
