@@ -6,10 +6,10 @@
 
 /* A block of sixteen warps lacks the registers for the widest instruction. */
 const GemmTiling gemm_tilings[] = {
-    {256, 3, 3, 1.0},
-    {256, 3, 7, 1.04},
-    {192, 4, 7, 1.02},
-    {128, 6, 7, 1.12},
+    {256, 3, 3, 1.0, 1.0},
+    {256, 3, 7, 1.04, 1.04},
+    {192, 4, 7, 1.02, 1.05},
+    {128, 6, 7, 1.12, 1.12},
 };
 
 static const double PER_MULTIPLY_ADD = 0.003, PER_BYTE = 0.27, PER_LAUNCH = 2e6;
@@ -69,7 +69,8 @@ static double time_fused(const Target *target, const Node *matmul, EpilogueCost 
     double waves = ceil((double)gemm_count_tiles(matmul, t) / target->processors);
     double finish =
         (PER_WEIGHT_IN_A_WARP * cost.weight + PER_BYTE_IN_A_WARP * cost.bytes) / t->finishers;
-    double each = fmax(time_to_multiply(matmul) * t->slowdown + HINDRANCE * finish, finish);
+    double slowdown = matmul->op == OP_GROUPED ? t->slowdown_in_groups : t->slowdown;
+    double each = fmax(time_to_multiply(matmul) * slowdown + HINDRANCE * finish, finish);
     return wave * (waves * each + finish);
 }
 

@@ -53,8 +53,8 @@ void gemm_place_operands(Ir *ir);
 
 typedef struct GemmTiling {
     int columns, stages;
-    int finishers;   /* warps that run the epilogue */
-    double slowdown; /* of the main loop */
+    int finishers;                       /* warps that run the epilogue */
+    double slowdown, slowdown_in_groups; /* of the main loop */
 } GemmTiling;
 
 enum { GEMM_TILINGS = 4 };
