@@ -162,12 +162,12 @@ static bool start_parts(Server *server, Error *error) {
         !(server->fleet = fleet_open(&server->loop, server->cache, config->settings, error)))
         return false;
     for (Pool pool = 0; pool < POOLS; pool++)
-        if (!(server->pools[pool] =
-                  pool == POOL_COMPILE
-                      ? workers_start(&server->loop, workers, COMPILER_NICENESS, error)
-                      : workers_start(&server->loop, 1, 0, error)))
+        if (pool != POOL_COMPILE &&
+            !(server->pools[pool] = workers_start(&server->loop, 1, 0, error)))
             return false;
-    return true;
+    /* These come last, since they make do with as many threads as there is room for. */
+    server->pools[POOL_COMPILE] = workers_start(&server->loop, workers, COMPILER_NICENESS, error);
+    return server->pools[POOL_COMPILE];
 }
 
 bool loop_open(Server *server, Error *error) {

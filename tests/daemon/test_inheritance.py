@@ -44,6 +44,7 @@ def test_daemon_makes_way_for_a_client_with_more_room(plain, cramp):
 @pytest.mark.parametrize("hard", [True, False], ids=["hard", "soft"])
 def test_nvrtc_loads_after_a_first_client_with_little_memory(site, hard):
     site.programs = programs.installed_dir() / "bin"
+    site.settings["GCD_WORKERS"] = "16"  # whose stacks do not all fit
     first = site.stats(preexec_fn=limit(resource.RLIMIT_AS, 150_000 << 10, hard))["pid"]
     assert site.compile(chain("exp")) == ["miss"]
     assert (site.stats()["pid"] != first, site.stats()["quarantined"]) == (hard, 0)
