@@ -23,6 +23,10 @@ const char *plan_library_name(Gcd__Library__Op op) {
     return look_up(op).name;
 }
 
+bool plan_is_attention(Gcd__Library__Op op) {
+    return look_up(op).tokens > 0;
+}
+
 size_t plan_token_count(Gcd__Library__Op op) {
     return look_up(op).tokens;
 }

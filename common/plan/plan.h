@@ -48,6 +48,7 @@ void step_visit_buffers(const Step *step, void (*visit)(void *context, BufferAcc
 /* Library ops */
 
 const char *plan_library_name(Gcd__Library__Op op);
+bool plan_is_attention(Gcd__Library__Op op);
 /* How many tokens the op hands to its backward. */
 size_t plan_token_count(Gcd__Library__Op op);
 /* Whether this call draws random numbers from the host's generator, so that to repeat it or to

@@ -112,7 +112,7 @@ static Node *attend(Ir *ir, Node *const *operands, Node *bias, double scale) {
 
 static Node *replace_library(Ir *ir, const Node *step) {
     const Gcd__Library *library = step->with.library;
-    if (!plan_token_count(library->op) || library->backward || plan_library_draws(library) ||
+    if (!plan_is_attention(library->op) || library->backward || plan_library_draws(library) ||
         attention_is_dictated(ir) || !suits(ir, step->operands) ||
         !session_applies(ir->session, PASS_FEW_QUERIES, step->call))
         return NULL;

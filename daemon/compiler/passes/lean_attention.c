@@ -10,7 +10,7 @@
 #include "daemon/compiler/passes/passes.h"
 
 static bool is_attention(const Node *step) {
-    return step->op == OP_LIBRARY && plan_token_count(step->with.library->op) &&
+    return step->op == OP_LIBRARY && plan_is_attention(step->with.library->op) &&
            step->operands[0]->sizes.rank == 4;
 }
 

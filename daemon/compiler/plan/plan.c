@@ -213,7 +213,7 @@ static View *view_for_attention(Planner *n, const Node *node) {
 
 static Gcd__Library *make_library(Planner *n, const Node *node) {
     Gcd__Library *library = arena_copy(n->arena, node->with.library, sizeof *library);
-    bool attends = plan_token_count(library->op) > 0;
+    bool attends = plan_is_attention(library->op);
     for (int i = 0; i < node->count; i++)
         ADD(n->arena, library, operands,
             (attends ? view_for_attention : view_of)(n, node->operands[i]));
