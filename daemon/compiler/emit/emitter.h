@@ -80,7 +80,7 @@ typedef struct {
     void (*add_term)(Emitter *e, const Member *member, const char *value);
     /* Its packs are not loaded: `after_loads` defines them. */
     const Node *given;
-    void (*after_loads)(Emitter *e);
+    void (*after_loads)(Emitter *e, const Node *given);
 } Access;
 
 /* kernel.c */

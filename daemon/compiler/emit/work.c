@@ -177,7 +177,7 @@ void emit_work(Emitter *e, const Segment *segment, const Access *access) {
             load_pack(e, scalar, access);
     }
     if (access->after_loads)
-        access->after_loads(e);
+        access->after_loads(e, access->given);
     EACH (member, segment->stores)
         if (emitter_store_address(e, member))
             line(e, "Pack<%s, %d> out%zu;", spell_stored_type(member->node->dtype),

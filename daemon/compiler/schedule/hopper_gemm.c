@@ -39,11 +39,11 @@ static void begin_finishing(Emitter *e) {
     line(e, "return [=](const Products *products) {");
 }
 
-static void take_products(Emitter *e) {
-    const Group *group = e->geometry.details;
+/* Only a load from the second part starts past element 0. */
+static void take_products(Emitter *e, const Node *product) {
     begin_finishing(e);
     EACH (load, e->body->scalars)
-        if (load->source == group->anchor)
+        if (load->source == product)
             line(e, "const auto &%s_pack = products[%d];", spell_name(e, load),
                  load->index->min > 0);
 }
@@ -54,7 +54,6 @@ static int emit_share(Emitter *e, const GemmShare *share) {
     Geometry g = geometry_with_lanes_across(group->body, GEMM_LANES);
     g.x = share->x;
     g.l = share->l;
-    g.details = group;
     emitter_name(e, "row", share->row);
     Emitter *own = emitter_for_points(e, group->epilogue, g, share->body);
     emit_work(own, &own->phases.at[0]->once,
