@@ -43,7 +43,7 @@ def gate(y):
 # These read both halves of a row. Tiles of 192 columns cannot, so they have one way fewer.
 GATES = {
     "biased": lambda a, b, bias, z: gate(torch.addmm(bias, a, b)),
-    "kept": lambda a, b, bias, z: (gate(y := a @ b) + z[:, ::2], y),
+    "both_kept": lambda a, b, bias, z: (gate(y := a @ b) + z[:, ::2], y),
     "second_half": lambda a, b, bias, z: (a @ b).chunk(2, 1)[1].exp(),
 }
 
@@ -56,30 +56,19 @@ def operands(rows, columns, depth, dtype=BF16, layout="nn"):
     return a, b / depth**0.5, rand(columns, dtype=dtype), rand(rows, columns, dtype=dtype)
 
 
-CASES = list(product(EPILOGUES, OWN, ["nn", "nt", "tn", "tt"], [BF16, F16]))
+def cases(names, ways, one_in):
+    every = product(names, ways, ["nn", "nt", "tn", "tt"], [BF16, F16])
+    return list(sweep(every, one_in, lambda name, way, *_: way))
 
 
 @pytest.mark.parametrize(
-    ("name", "way", "layout", "dtype"), list(sweep(CASES, 40, lambda name, way, *_: way))
+    ("name", "way", "layout", "dtype"), cases(EPILOGUES, OWN, 40) + cases(GATES, OWN[:-1], 24)
 )
 def test_an_epilogue(name, way, layout, dtype, graphs, daemon, monkeypatch):
     """No size fills its last tile. Each way has rows of its own, and so a choice of its own."""
     rig(monkeypatch, daemon, way)
-    function = EPILOGUES[name]
-    compare(tuned(function), function, *operands(128 + 8 * way, 264, 200, dtype, layout))
-    assert launched(graphs, daemon) == ["gemm"]
-
-
-GATE_CASES = list(product(GATES, OWN[:-1], ["nn", "nt", "tn", "tt"], [BF16, F16]))
-
-
-@pytest.mark.parametrize(
-    ("name", "way", "layout", "dtype"), list(sweep(GATE_CASES, 24, lambda _, way, *__: way))
-)
-def test_an_epilogue_of_both_halves(name, way, layout, dtype, graphs, daemon, monkeypatch):
-    rig(monkeypatch, daemon, way)
-    function = GATES[name]
-    compare(tuned(function), function, *operands(128 + 8 * way, 272, 200, dtype, layout))
+    function, columns = (GATES[name], 272) if name in GATES else (EPILOGUES[name], 264)
+    compare(tuned(function), function, *operands(128 + 8 * way, columns, 200, dtype, layout))
     assert launched(graphs, daemon) == ["gemm"]
 
 
