@@ -34,6 +34,8 @@ def draw(results, path):
         ),
     ]
     panels = [panel for panel in panels if panel[1]]
+    if not panels:
+        sys.exit("nothing to draw: no workload was timed under both gcd and Inductor")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "gcd", "font.size": 9}):
         height = 1 + 0.22 * max(len(rows) for _, rows, _ in panels)
         figure = Figure(figsize=(4 * len(panels), height), layout="constrained")
